@@ -1,0 +1,1 @@
+"""The gRPC surface. No other part of the server imports grpc."""

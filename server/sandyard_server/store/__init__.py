@@ -1,0 +1,5 @@
+"""The server's SQLite database."""
+
+from sandyard_server.store.database import Store
+
+__all__ = ["Store"]
