@@ -22,21 +22,70 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandyard/v1/workspace.proto\x12\x0bsandyard.v1\"\n\n\x08Manifest\"\x0b\n\tWorkspace\"\x07\n\x05Mount\"\x0c\n\nPathPolicyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsandyard/v1/workspace.proto\x12\x0bsandyard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\x03\n\x08Manifest\x12\x34\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.sandyard.v1.ManifestEntryR\x07\x65ntries\x12/\n\x05users\x18\x02 \x03(\x0b\x32\x19.sandyard.v1.ManifestUserR\x05users\x12\x32\n\x06groups\x18\x03 \x03(\x0b\x32\x1a.sandyard.v1.ManifestGroupR\x06groups\x12\x30\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1e.sandyard.v1.Manifest.EnvEntryR\x03\x65nv\x12L\n\rephemeral_env\x18\x05 \x03(\x0b\x32\'.sandyard.v1.Manifest.EphemeralEnvEntryR\x0c\x65phemeralEnv\x1a\x36\n\x08\x45nvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a?\n\x11\x45phemeralEnvEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\xfc\x02\n\rManifestEntry\x12\x12\n\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n\x04text\x18\x02 \x01(\tH\x00R\x04text\x12\x14\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00R\x04\x64\x61ta\x12\x44\n\tdirectory\x18\x04 \x01(\x0b\x32$.sandyard.v1.ManifestEntry.DirectoryH\x00R\tdirectory\x12\x1a\n\x07symlink\x18\x05 \x01(\tH\x00R\x07symlink\x12\x30\n\x07\x61rchive\x18\x06 \x01(\x0b\x32\x14.sandyard.v1.ArchiveH\x00R\x07\x61rchive\x12*\n\x03git\x18\x07 \x01(\x0b\x32\x16.sandyard.v1.GitSourceH\x00R\x03git\x12\x17\n\x04mode\x18\x08 \x01(\rH\x01R\x04mode\x88\x01\x01\x12\x14\n\x05owner\x18\t \x01(\tR\x05owner\x12\x1c\n\tephemeral\x18\n \x01(\x08R\tephemeral\x1a\x0b\n\tDirectoryB\x08\n\x06sourceB\x07\n\x05_mode\"h\n\x07\x41rchive\x12\x12\n\x03tar\x18\x01 \x01(\x0cH\x00R\x03tar\x12\x1d\n\tstaged_id\x18\x02 \x01(\tH\x00R\x08stagedId\x12\x1f\n\x0bsingle_file\x18\x03 \x01(\x08R\nsingleFileB\t\n\x07\x63ontent\"\xa2\x01\n\tGitSource\x12\x10\n\x03url\x18\x01 \x01(\tR\x03url\x12\x10\n\x03ref\x18\x02 \x01(\tR\x03ref\x12\x18\n\x07subpath\x18\x03 \x01(\tR\x07subpath\x12\x19\n\x05\x64\x65pth\x18\x04 \x01(\rH\x00R\x05\x64\x65pth\x88\x01\x01\x12\x16\n\x06secret\x18\x05 \x01(\tR\x06secret\x12\x1a\n\x08username\x18\x06 \x01(\tR\x08usernameB\x08\n\x06_depth\"\x83\x01\n\x0cManifestUser\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x15\n\x03uid\x18\x02 \x01(\rH\x00R\x03uid\x88\x01\x01\x12\x16\n\x06groups\x18\x03 \x03(\tR\x06groups\x12\x12\n\x04home\x18\x04 \x01(\tR\x04home\x12\x14\n\x05shell\x18\x05 \x01(\tR\x05shellB\x06\n\x04_uid\"X\n\rManifestGroup\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x15\n\x03gid\x18\x02 \x01(\rH\x00R\x03gid\x88\x01\x01\x12\x14\n\x05users\x18\x03 \x03(\tR\x05usersB\x06\n\x04_gid\"\x95\x01\n\tWorkspace\x12\x19\n\x07\x63opy_of\x18\x01 \x01(\tH\x00R\x06\x63opyOf\x12\x1d\n\thost_path\x18\x02 \x01(\tH\x00R\x08hostPath\x12\x14\n\x04name\x18\x03 \x01(\tH\x00R\x04name\x12 \n\tread_only\x18\x04 \x01(\x08H\x01R\x08readOnly\x88\x01\x01\x42\x08\n\x06sourceB\x0c\n\n_read_only\"\xb6\x02\n\x05Mount\x12\x12\n\x04path\x18\x01 \x01(\tR\x04path\x12\x1d\n\thost_path\x18\x02 \x01(\tH\x00R\x08hostPath\x12\x1e\n\tworkspace\x18\x03 \x01(\tH\x00R\tworkspace\x12\x33\n\x06volume\x18\x04 \x01(\x0b\x32\x19.sandyard.v1.VolumeSourceH\x00R\x06volume\x12\x33\n\x06\x62ucket\x18\x05 \x01(\x0b\x32\x19.sandyard.v1.BucketSourceH\x00R\x06\x62ucket\x12\x36\n\x07\x63ommand\x18\x06 \x01(\x0b\x32\x1a.sandyard.v1.CommandSourceH\x00R\x07\x63ommand\x12 \n\tread_only\x18\x07 \x01(\x08H\x01R\x08readOnly\x88\x01\x01\x42\x08\n\x06sourceB\x0c\n\n_read_only\"\xb8\x01\n\x0cVolumeSource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n\x06\x64river\x18\x02 \x01(\tR\x06\x64river\x12@\n\x07options\x18\x03 \x03(\x0b\x32&.sandyard.v1.VolumeSource.OptionsEntryR\x07options\x1a:\n\x0cOptionsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\xc3\x02\n\x0c\x42ucketSource\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x17.sandyard.v1.BucketKindR\x04kind\x12\x12\n\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n\x06prefix\x18\x03 \x01(\tR\x06prefix\x12\x1a\n\x08\x65ndpoint\x18\x04 \x01(\tR\x08\x65ndpoint\x12\x16\n\x06region\x18\x05 \x01(\tR\x06region\x12\x18\n\x07\x61\x63\x63ount\x18\x06 \x01(\tR\x07\x61\x63\x63ount\x12L\n\x0b\x63redentials\x18\x07 \x03(\x0b\x32*.sandyard.v1.BucketSource.CredentialsEntryR\x0b\x63redentials\x1a>\n\x10\x43redentialsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"\xb1\x02\n\rCommandSource\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x41\n\x07options\x18\x02 \x03(\x0b\x32\'.sandyard.v1.CommandSource.OptionsEntryR\x07options\x12M\n\x0b\x63redentials\x18\x03 \x03(\x0b\x32+.sandyard.v1.CommandSource.CredentialsEntryR\x0b\x63redentials\x1a:\n\x0cOptionsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\x1a>\n\x10\x43redentialsEntry\x12\x10\n\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n\x05value\x18\x02 \x01(\tR\x05value:\x02\x38\x01\"|\n\nPathPolicy\x12\x35\n\x06grants\x18\x01 \x03(\x0b\x32\x1d.sandyard.v1.PathPolicy.GrantR\x06grants\x1a\x37\n\x05Grant\x12\x12\n\x04path\x18\x01 \x01(\tR\x04path\x12\x1a\n\x08writable\x18\x02 \x01(\x08R\x08writable\"\x82\x01\n\x0eNamedWorkspace\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12;\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x1f\n\x0bsandbox_ids\x18\x03 \x03(\tR\nsandboxIds*\x97\x01\n\nBucketKind\x12\x1b\n\x17\x42UCKET_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x42UCKET_KIND_S3\x10\x01\x12\x12\n\x0e\x42UCKET_KIND_R2\x10\x02\x12\x13\n\x0f\x42UCKET_KIND_GCS\x10\x03\x12\x1a\n\x16\x42UCKET_KIND_AZURE_BLOB\x10\x04\x12\x13\n\x0f\x42UCKET_KIND_BOX\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandyard.v1.workspace_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MANIFEST']._serialized_start=44
-  _globals['_MANIFEST']._serialized_end=54
-  _globals['_WORKSPACE']._serialized_start=56
-  _globals['_WORKSPACE']._serialized_end=67
-  _globals['_MOUNT']._serialized_start=69
-  _globals['_MOUNT']._serialized_end=76
-  _globals['_PATHPOLICY']._serialized_start=78
-  _globals['_PATHPOLICY']._serialized_end=90
+  _globals['_MANIFEST_ENVENTRY']._loaded_options = None
+  _globals['_MANIFEST_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_MANIFEST_EPHEMERALENVENTRY']._loaded_options = None
+  _globals['_MANIFEST_EPHEMERALENVENTRY']._serialized_options = b'8\001'
+  _globals['_VOLUMESOURCE_OPTIONSENTRY']._loaded_options = None
+  _globals['_VOLUMESOURCE_OPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_BUCKETSOURCE_CREDENTIALSENTRY']._loaded_options = None
+  _globals['_BUCKETSOURCE_CREDENTIALSENTRY']._serialized_options = b'8\001'
+  _globals['_COMMANDSOURCE_OPTIONSENTRY']._loaded_options = None
+  _globals['_COMMANDSOURCE_OPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_COMMANDSOURCE_CREDENTIALSENTRY']._loaded_options = None
+  _globals['_COMMANDSOURCE_CREDENTIALSENTRY']._serialized_options = b'8\001'
+  _globals['_BUCKETKIND']._serialized_start=2918
+  _globals['_BUCKETKIND']._serialized_end=3069
+  _globals['_MANIFEST']._serialized_start=78
+  _globals['_MANIFEST']._serialized_end=492
+  _globals['_MANIFEST_ENVENTRY']._serialized_start=373
+  _globals['_MANIFEST_ENVENTRY']._serialized_end=427
+  _globals['_MANIFEST_EPHEMERALENVENTRY']._serialized_start=429
+  _globals['_MANIFEST_EPHEMERALENVENTRY']._serialized_end=492
+  _globals['_MANIFESTENTRY']._serialized_start=495
+  _globals['_MANIFESTENTRY']._serialized_end=875
+  _globals['_MANIFESTENTRY_DIRECTORY']._serialized_start=845
+  _globals['_MANIFESTENTRY_DIRECTORY']._serialized_end=856
+  _globals['_ARCHIVE']._serialized_start=877
+  _globals['_ARCHIVE']._serialized_end=981
+  _globals['_GITSOURCE']._serialized_start=984
+  _globals['_GITSOURCE']._serialized_end=1146
+  _globals['_MANIFESTUSER']._serialized_start=1149
+  _globals['_MANIFESTUSER']._serialized_end=1280
+  _globals['_MANIFESTGROUP']._serialized_start=1282
+  _globals['_MANIFESTGROUP']._serialized_end=1370
+  _globals['_WORKSPACE']._serialized_start=1373
+  _globals['_WORKSPACE']._serialized_end=1522
+  _globals['_MOUNT']._serialized_start=1525
+  _globals['_MOUNT']._serialized_end=1835
+  _globals['_VOLUMESOURCE']._serialized_start=1838
+  _globals['_VOLUMESOURCE']._serialized_end=2022
+  _globals['_VOLUMESOURCE_OPTIONSENTRY']._serialized_start=1964
+  _globals['_VOLUMESOURCE_OPTIONSENTRY']._serialized_end=2022
+  _globals['_BUCKETSOURCE']._serialized_start=2025
+  _globals['_BUCKETSOURCE']._serialized_end=2348
+  _globals['_BUCKETSOURCE_CREDENTIALSENTRY']._serialized_start=2286
+  _globals['_BUCKETSOURCE_CREDENTIALSENTRY']._serialized_end=2348
+  _globals['_COMMANDSOURCE']._serialized_start=2351
+  _globals['_COMMANDSOURCE']._serialized_end=2656
+  _globals['_COMMANDSOURCE_OPTIONSENTRY']._serialized_start=1964
+  _globals['_COMMANDSOURCE_OPTIONSENTRY']._serialized_end=2022
+  _globals['_COMMANDSOURCE_CREDENTIALSENTRY']._serialized_start=2286
+  _globals['_COMMANDSOURCE_CREDENTIALSENTRY']._serialized_end=2348
+  _globals['_PATHPOLICY']._serialized_start=2658
+  _globals['_PATHPOLICY']._serialized_end=2782
+  _globals['_PATHPOLICY_GRANT']._serialized_start=2727
+  _globals['_PATHPOLICY_GRANT']._serialized_end=2782
+  _globals['_NAMEDWORKSPACE']._serialized_start=2785
+  _globals['_NAMEDWORKSPACE']._serialized_end=2915
 # @@protoc_insertion_point(module_scope)

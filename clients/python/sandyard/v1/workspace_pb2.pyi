@@ -3,8 +3,12 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -16,22 +20,381 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _BucketKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BucketKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BucketKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BUCKET_KIND_UNSPECIFIED: _BucketKind.ValueType  # 0
+    """Never valid."""
+    BUCKET_KIND_S3: _BucketKind.ValueType  # 1
+    """Amazon S3, or with `endpoint` a store that has its API.
+    Credentials: `access_key_id` with `secret_access_key`, and perhaps `session_token`.
+    """
+    BUCKET_KIND_R2: _BucketKind.ValueType  # 2
+    """Cloudflare R2, at `account` or `endpoint`. Credentials: as for S3."""
+    BUCKET_KIND_GCS: _BucketKind.ValueType  # 3
+    """Google Cloud Storage. Credentials: `service_account` (the key's JSON), `access_token`, or an HMAC
+    pair as for S3.
+    """
+    BUCKET_KIND_AZURE_BLOB: _BucketKind.ValueType  # 4
+    """Azure Blob Storage, at `account`. Credentials: `account_key` or `sas_token`."""
+    BUCKET_KIND_BOX: _BucketKind.ValueType  # 5
+    """Box. Credentials: `access_token`."""
+
+class BucketKind(_BucketKind, metaclass=_BucketKindEnumTypeWrapper):
+    """A kind of object store."""
+
+BUCKET_KIND_UNSPECIFIED: BucketKind.ValueType  # 0
+"""Never valid."""
+BUCKET_KIND_S3: BucketKind.ValueType  # 1
+"""Amazon S3, or with `endpoint` a store that has its API.
+Credentials: `access_key_id` with `secret_access_key`, and perhaps `session_token`.
+"""
+BUCKET_KIND_R2: BucketKind.ValueType  # 2
+"""Cloudflare R2, at `account` or `endpoint`. Credentials: as for S3."""
+BUCKET_KIND_GCS: BucketKind.ValueType  # 3
+"""Google Cloud Storage. Credentials: `service_account` (the key's JSON), `access_token`, or an HMAC
+pair as for S3.
+"""
+BUCKET_KIND_AZURE_BLOB: BucketKind.ValueType  # 4
+"""Azure Blob Storage, at `account`. Credentials: `account_key` or `sas_token`."""
+BUCKET_KIND_BOX: BucketKind.ValueType  # 5
+"""Box. Credentials: `access_token`."""
+Global___BucketKind: _TypeAlias = BucketKind  # noqa: Y015
+
 @_typing.final
 class Manifest(_message.Message):
-    """Files, accounts and variables to put into a sandbox."""
+    """Files, accounts and variables to put into a sandbox. It is applied as root: accounts first, then
+    entries in order. A manifest itself is never stored.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class EphemeralEnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    EPHEMERAL_ENV_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___ManifestEntry]:
+        """At most 10,000."""
+
+    @_builtins.property
+    def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___ManifestUser]:
+        """Accounts to add to `/etc/passwd`. At most 256. One that exists is kept."""
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___ManifestGroup]:
+        """Groups to add to `/etc/group`. At most 256. One that exists gains the members."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Variables for every later command, laid over the spec's, with the same limits."""
+
+    @_builtins.property
+    def ephemeral_env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The same, but kept only in the sandbox's memory: they outlast a server restart, and not a stop."""
+
     def __init__(
         self,
+        *,
+        entries: _abc.Iterable[Global___ManifestEntry] | None = ...,
+        users: _abc.Iterable[Global___ManifestUser] | None = ...,
+        groups: _abc.Iterable[Global___ManifestGroup] | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ephemeral_env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "env", b"env", "ephemeral_env", b"ephemeral_env", "groups", b"groups", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class ManifestEntry(_message.Message):
+    """Something to put at a path. A file replaces a file, and a folder is merged into a folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Directory(_message.Message):
+        """An empty folder, or the attributes of one that exists."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PATH_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    DIRECTORY_FIELD_NUMBER: _builtins.int
+    SYMLINK_FIELD_NUMBER: _builtins.int
+    ARCHIVE_FIELD_NUMBER: _builtins.int
+    GIT_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    EPHEMERAL_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Relative to `/workspace`, with no `..`, and it may not lead out through a link. `.` is the
+    workspace itself. Missing parents are made.
+    """
+    text: _builtins.str
+    """A file with this text."""
+    data: _builtins.bytes
+    """A file with these bytes."""
+    symlink: _builtins.str
+    """A symbolic link to this target."""
+    mode: _builtins.int
+    """Permission bits of the file or folder at `path`, up to 07777. Unset means 0644, 0755 or the source's."""
+    owner: _builtins.str
+    """`user` or `user:group` of all that the entry brings. Empty means the sandbox's user."""
+    ephemeral: _builtins.bool
+    """Leaves the path out of snapshots and forks."""
+    @_builtins.property
+    def directory(self) -> Global___ManifestEntry.Directory:
+        """A folder."""
+
+    @_builtins.property
+    def archive(self) -> Global___Archive:
+        """What an archive holds. This is how an SDK sends local files and folders."""
+
+    @_builtins.property
+    def git(self) -> Global___GitSource:
+        """A checkout of a repository."""
+
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        text: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        directory: Global___ManifestEntry.Directory | None = ...,
+        symlink: _builtins.str = ...,
+        archive: Global___Archive | None = ...,
+        git: Global___GitSource | None = ...,
+        mode: _builtins.int | None = ...,
+        owner: _builtins.str = ...,
+        ephemeral: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "archive", b"archive", "data", b"data", "directory", b"directory", "git", b"git", "mode", b"mode", "source", b"source", "symlink", b"symlink", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "archive", b"archive", "data", b"data", "directory", b"directory", "ephemeral", b"ephemeral", "git", b"git", "mode", b"mode", "owner", b"owner", "path", b"path", "source", b"source", "symlink", b"symlink", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
+    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["text", "data", "directory", "symlink", "archive", "git"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___ManifestEntry: _TypeAlias = ManifestEntry  # noqa: Y015
+
+@_typing.final
+class Archive(_message.Message):
+    """A tar archive, plain or gzipped."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAR_FIELD_NUMBER: _builtins.int
+    STAGED_ID_FIELD_NUMBER: _builtins.int
+    SINGLE_FILE_FIELD_NUMBER: _builtins.int
+    tar: _builtins.bytes
+    """The archive itself. The whole request holds at most 4 MiB."""
+    staged_id: _builtins.str
+    """From `FileService.StageArchive`."""
+    single_file: _builtins.bool
+    """The archive holds one regular file, under any name, which becomes the entry's path."""
+    def __init__(
+        self,
+        *,
+        tar: _builtins.bytes = ...,
+        staged_id: _builtins.str = ...,
+        single_file: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "staged_id", b"staged_id", "tar", b"tar"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "single_file", b"single_file", "staged_id", b"staged_id", "tar", b"tar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["tar", "staged_id"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___Archive: _TypeAlias = Archive  # noqa: Y015
+
+@_typing.final
+class GitSource(_message.Message):
+    """A repository, which the server fetches under its rules on private addresses. The sandbox needs
+    neither git nor a network. Submodules and LFS objects are not fetched.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    REF_FIELD_NUMBER: _builtins.int
+    SUBPATH_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    USERNAME_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """An `https` or `http` URL with no credentials in it. At most 2,048 bytes."""
+    ref: _builtins.str
+    """A branch, a tag or a commit. Empty means the default branch."""
+    subpath: _builtins.str
+    """Take only this folder of the repository. There is then no `.git`."""
+    depth: _builtins.int
+    """How many commits of history `.git` has. Unset means 1, and 0 all."""
+    secret: _builtins.str
+    """The name of a secret that holds a token or password. It must be bound to the URL's host."""
+    username: _builtins.str
+    """The user name that goes with the secret. Empty means `x-access-token`."""
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        ref: _builtins.str = ...,
+        subpath: _builtins.str = ...,
+        depth: _builtins.int | None = ...,
+        secret: _builtins.str = ...,
+        username: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_depth", b"_depth", "depth", b"depth"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_depth", b"_depth", "depth", b"depth", "ref", b"ref", "secret", b"secret", "subpath", b"subpath", "url", b"url", "username", b"username"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__depth: _TypeAlias = _typing.Literal["depth"]  # noqa: Y015
+    _WhichOneofArgType__depth: _TypeAlias = _typing.Literal["_depth", b"_depth"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__depth) -> _WhichOneofReturnType__depth | None: ...
+
+Global___GitSource: _TypeAlias = GitSource  # noqa: Y015
+
+@_typing.final
+class ManifestUser(_message.Message):
+    """An account."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
+    SHELL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Up to 32 letters, digits, `_`, `.` and `-`, starting with a letter or `_`."""
+    uid: _builtins.int
+    """Unset means the first free id from 1000. The account also gets a group of its own name."""
+    home: _builtins.str
+    """An absolute path, made if missing. Empty means `/home/NAME`."""
+    shell: _builtins.str
+    """An absolute path. Empty means `/bin/sh`."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Further groups, which exist or are in the manifest."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        uid: _builtins.int | None = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        home: _builtins.str = ...,
+        shell: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_uid", b"_uid", "uid", b"uid"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_uid", b"_uid", "groups", b"groups", "home", b"home", "name", b"name", "shell", b"shell", "uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__uid: _TypeAlias = _typing.Literal["uid"]  # noqa: Y015
+    _WhichOneofArgType__uid: _TypeAlias = _typing.Literal["_uid", b"_uid"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uid) -> _WhichOneofReturnType__uid | None: ...
+
+Global___ManifestUser: _TypeAlias = ManifestUser  # noqa: Y015
+
+@_typing.final
+class ManifestGroup(_message.Message):
+    """A group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As a user's name."""
+    gid: _builtins.int
+    """Unset means the first free id from 1000."""
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members, which exist or are in the manifest."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        gid: _builtins.int | None = ...,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gid", b"_gid", "gid", b"gid"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gid", b"_gid", "gid", b"gid", "name", b"name", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gid: _TypeAlias = _typing.Literal["gid"]  # noqa: Y015
+    _WhichOneofArgType__gid: _TypeAlias = _typing.Literal["_gid", b"_gid"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gid) -> _WhichOneofReturnType__gid | None: ...
+
+Global___ManifestGroup: _TypeAlias = ManifestGroup  # noqa: Y015
 
 @_typing.final
 class Workspace(_message.Message):
@@ -39,14 +402,42 @@ class Workspace(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    COPY_OF_FIELD_NUMBER: _builtins.int
+    HOST_PATH_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    copy_of: _builtins.str
+    """A copy, made at create, of this folder of the server's host. It must lie under the operator's
+    `host_roots`. To copy a folder of the caller's, use a manifest.
+    """
+    host_path: _builtins.str
+    """This folder of the server's host, live. It must lie under `host_roots`."""
+    name: _builtins.str
+    """A folder that the server keeps for the tenant until it is deleted, made on first use.
+    Up to 128 letters, digits, `.`, `_` and `-`. Several sandboxes can have it at once.
+    """
+    read_only: _builtins.bool
+    """With `host_path` or `name`. Unset means read-only for a host path, and writable for a name."""
     def __init__(
         self,
+        *,
+        copy_of: _builtins.str = ...,
+        host_path: _builtins.str = ...,
+        name: _builtins.str = ...,
+        read_only: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_read_only", b"_read_only", "copy_of", b"copy_of", "host_path", b"host_path", "name", b"name", "read_only", b"read_only", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_read_only", b"_read_only", "copy_of", b"copy_of", "host_path", b"host_path", "name", b"name", "read_only", b"read_only", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__read_only: _TypeAlias = _typing.Literal["read_only"]  # noqa: Y015
+    _WhichOneofArgType__read_only: _TypeAlias = _typing.Literal["_read_only", b"_read_only"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["copy_of", "host_path", "name"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__read_only) -> _WhichOneofReturnType__read_only | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Workspace: _TypeAlias = Workspace  # noqa: Y015
 
@@ -56,30 +447,335 @@ class Mount(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    PATH_FIELD_NUMBER: _builtins.int
+    HOST_PATH_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    BUCKET_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Where it appears: absolute, or relative to `/workspace`. Not `/`, nor under `/proc`, `/sys` or `/dev`."""
+    host_path: _builtins.str
+    """A folder or file of the server's host, under the operator's `host_roots`."""
+    workspace: _builtins.str
+    """A named workspace."""
+    read_only: _builtins.bool
+    """Unset means writable for a named workspace or a volume, and read-only for the rest."""
+    @_builtins.property
+    def volume(self) -> Global___VolumeSource:
+        """A Docker volume."""
+
+    @_builtins.property
+    def bucket(self) -> Global___BucketSource:
+        """An object store."""
+
+    @_builtins.property
+    def command(self) -> Global___CommandSource:
+        """A mount command from the server's config file."""
+
     def __init__(
         self,
+        *,
+        path: _builtins.str = ...,
+        host_path: _builtins.str = ...,
+        workspace: _builtins.str = ...,
+        volume: Global___VolumeSource | None = ...,
+        bucket: Global___BucketSource | None = ...,
+        command: Global___CommandSource | None = ...,
+        read_only: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_read_only", b"_read_only", "bucket", b"bucket", "command", b"command", "host_path", b"host_path", "read_only", b"read_only", "source", b"source", "volume", b"volume", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_read_only", b"_read_only", "bucket", b"bucket", "command", b"command", "host_path", b"host_path", "path", b"path", "read_only", b"read_only", "source", b"source", "volume", b"volume", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__read_only: _TypeAlias = _typing.Literal["read_only"]  # noqa: Y015
+    _WhichOneofArgType__read_only: _TypeAlias = _typing.Literal["_read_only", b"_read_only"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["host_path", "workspace", "volume", "bucket", "command"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__read_only) -> _WhichOneofReturnType__read_only | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Mount: _TypeAlias = Mount  # noqa: Y015
 
 @_typing.final
-class PathPolicy(_message.Message):
-    """Confines file calls to the workspace and further grants."""
+class VolumeSource(_message.Message):
+    """A Docker volume, made on first use."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DRIVER_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Each tenant has its own names. Up to 128 letters, digits, `.`, `_` and `-`."""
+    driver: _builtins.str
+    """Empty means Docker's `local`. The operator must allow any other."""
+    @_builtins.property
+    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The driver's options, each of which the operator must allow. At most 32."""
+
     def __init__(
         self,
+        *,
+        name: _builtins.str = ...,
+        driver: _builtins.str = ...,
+        options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VolumeSource: _TypeAlias = VolumeSource  # noqa: Y015
+
+@_typing.final
+class BucketSource(_message.Message):
+    """A bucket, mounted on the server's host. The sandbox gets neither its credentials nor FUSE."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CredentialsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    ACCOUNT_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    kind: Global___BucketKind.ValueType
+    """Which store."""
+    name: _builtins.str
+    """The bucket or container. For Box, a folder's id; empty means the root."""
+    prefix: _builtins.str
+    """Show only what lies under this folder of the bucket."""
+    endpoint: _builtins.str
+    """An `https` or `http` URL in place of the store's own. It obeys the server's rules on private addresses."""
+    region: _builtins.str
+    """For S3."""
+    account: _builtins.str
+    """The R2 account id, or the Azure storage account."""
+    @_builtins.property
+    def credentials(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each credential that the kind takes, the name of a secret. None means anonymous access.
+        A secret that is bound to hosts must be bound to the store's.
+        """
+
+    def __init__(
+        self,
+        *,
+        kind: Global___BucketKind.ValueType = ...,
+        name: _builtins.str = ...,
+        prefix: _builtins.str = ...,
+        endpoint: _builtins.str = ...,
+        region: _builtins.str = ...,
+        account: _builtins.str = ...,
+        credentials: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "credentials", b"credentials", "endpoint", b"endpoint", "kind", b"kind", "name", b"name", "prefix", b"prefix", "region", b"region"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BucketSource: _TypeAlias = BucketSource  # noqa: Y015
+
+@_typing.final
+class CommandSource(_message.Message):
+    """A use of a mount command that the operator has registered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class OptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class CredentialsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name in the config file."""
+    @_builtins.property
+    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A value for each of its parameters, which must match the operator's pattern. Never a comma or a
+        control character.
+        """
+
+    @_builtins.property
+    def credentials(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each of its credentials, the name of a secret."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        credentials: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credentials", b"credentials", "name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CommandSource: _TypeAlias = CommandSource  # noqa: Y015
+
+@_typing.final
+class PathPolicy(_message.Message):
+    """Confines file calls to the workspace and further grants. It is checked after links are resolved."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Grant(_message.Message):
+        """A folder that file calls may reach."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: _builtins.int
+        WRITABLE_FIELD_NUMBER: _builtins.int
+        path: _builtins.str
+        """Absolute, and not `/`. Where grants nest, the deepest decides."""
+        writable: _builtins.bool
+        """Allow changes too."""
+        def __init__(
+            self,
+            *,
+            path: _builtins.str = ...,
+            writable: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "writable", b"writable"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GRANTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___PathPolicy.Grant]:
+        """At most 64. `/workspace` is writable unless a grant names it."""
+
+    def __init__(
+        self,
+        *,
+        grants: _abc.Iterable[Global___PathPolicy.Grant] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grants", b"grants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PathPolicy: _TypeAlias = PathPolicy  # noqa: Y015
+
+@_typing.final
+class NamedWorkspace(_message.Message):
+    """A folder that outlives sandboxes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Unique in the tenant."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was first used."""
+
+    @_builtins.property
+    def sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 100 sandboxes that have it and are not deleted."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "name", b"name", "sandbox_ids", b"sandbox_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NamedWorkspace: _TypeAlias = NamedWorkspace  # noqa: Y015
