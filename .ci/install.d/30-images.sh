@@ -1,0 +1,1 @@
+apt_install mmdebstrap busybox-static docker-registry
