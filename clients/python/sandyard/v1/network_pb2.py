@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandyard/v1/network.proto\x12\x0bsandyard.v1\"S\n\rNetworkPolicy\x12,\n\x04mode\x18\x01 \x01(\x0e\x32\x18.sandyard.v1.NetworkModeR\x04mode\x12\x14\n\x05\x61llow\x18\x02 \x03(\tR\x05\x61llow\"\x1f\n\tSecretUse\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name*u\n\x0bNetworkMode\x12\x1c\n\x18NETWORK_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11NETWORK_MODE_NONE\x10\x01\x12\x1a\n\x16NETWORK_MODE_ALLOWLIST\x10\x02\x12\x15\n\x11NETWORK_MODE_OPEN\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19sandyard/v1/network.proto\x12\x0bsandyard.v1\"r\n\rNetworkPolicy\x12,\n\x04mode\x18\x01 \x01(\x0e\x32\x18.sandyard.v1.NetworkModeR\x04mode\x12\x14\n\x05\x61llow\x18\x02 \x03(\tR\x05\x61llow\x12\x1d\n\nproxy_only\x18\x03 \x01(\x08R\tproxyOnly\"[\n\tSecretUse\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n\x03\x65nv\x18\x02 \x01(\tR\x03\x65nv\x12\x12\n\x04\x66ile\x18\x03 \x01(\tR\x04\x66ile\x12\x14\n\x05\x62ound\x18\x04 \x01(\x08R\x05\x62ound*u\n\x0bNetworkMode\x12\x1c\n\x18NETWORK_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11NETWORK_MODE_NONE\x10\x01\x12\x1a\n\x16NETWORK_MODE_ALLOWLIST\x10\x02\x12\x15\n\x11NETWORK_MODE_OPEN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandyard.v1.network_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NETWORKMODE']._serialized_start=160
-  _globals['_NETWORKMODE']._serialized_end=277
+  _globals['_NETWORKMODE']._serialized_start=251
+  _globals['_NETWORKMODE']._serialized_end=368
   _globals['_NETWORKPOLICY']._serialized_start=42
-  _globals['_NETWORKPOLICY']._serialized_end=125
-  _globals['_SECRETUSE']._serialized_start=127
-  _globals['_SECRETUSE']._serialized_end=158
+  _globals['_NETWORKPOLICY']._serialized_end=156
+  _globals['_SECRETUSE']._serialized_start=158
+  _globals['_SECRETUSE']._serialized_end=249
 # @@protoc_insertion_point(module_scope)

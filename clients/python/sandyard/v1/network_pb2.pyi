@@ -49,27 +49,42 @@ Global___NetworkMode: _TypeAlias = NetworkMode  # noqa: Y015
 
 @_typing.final
 class NetworkPolicy(_message.Message):
-    """A sandbox's egress policy."""
+    """A sandbox's egress policy. Loopback, private and link-local addresses outside the sandbox stay
+    closed whatever it says, unless the operator has opened them.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODE_FIELD_NUMBER: _builtins.int
     ALLOW_FIELD_NUMBER: _builtins.int
+    PROXY_ONLY_FIELD_NUMBER: _builtins.int
     mode: Global___NetworkMode.ValueType
-    """Where it may connect to."""
+    """Where it may connect to. It is stored as NONE, ALLOWLIST with entries, or OPEN."""
+    proxy_only: _builtins.bool
+    """Serves only programs that obey proxy variables. Otherwise each port of an exact host is taken on
+    one loopback address inside, so a server there cannot bind the same port on `0.0.0.0`.
+    """
     @_builtins.property
     def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """`[scheme://]host[:port]`, `*.domain` or a CIDR range. Stored in one canonical form."""
+        """At most 1,024 entries of 512 bytes, stored in one canonical form, sorted and without repeats:
+        `host` (HTTPS on 443 and HTTP on 80), `https://host[:port]`, `http://host[:port]`, `host:port`
+        (any protocol over TCP), the same with `*.domain` for every name below a domain, or a CIDR range
+        (any port, for connections made by address). NONE takes no entries.
+
+        Entries that name an exact host also serve programs that ignore proxy variables, which is their
+        only effect under OPEN.
+        """
 
     def __init__(
         self,
         *,
         mode: Global___NetworkMode.ValueType = ...,
         allow: _abc.Iterable[_builtins.str] | None = ...,
+        proxy_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "mode", b"mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "mode", b"mode", "proxy_only", b"proxy_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -77,21 +92,41 @@ Global___NetworkPolicy: _TypeAlias = NetworkPolicy  # noqa: Y015
 
 @_typing.final
 class SecretUse(_message.Message):
-    """How a sandbox uses one of its tenant's secrets."""
+    """How a sandbox uses one of its tenant's secrets.
+
+    For a secret that is bound to hosts, the variable or file holds a placeholder, and the sandbox's
+    policy must allow those hosts. Otherwise it holds the value, which is masked in output and logs.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    BOUND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The secret's name."""
+    """The secret's name. An unknown one is NOT_FOUND."""
+    env: _builtins.str
+    """The variable to set, at most 1,024 bytes. With neither this nor `file`, it is the secret's name."""
+    file: _builtins.str
+    """The file to write, with mode 0600 and owned by the sandbox's user. Snapshots leave it out.
+    A bare name goes in `/run/sandyard/secrets`; an absolute path must be writable by that user.
+    """
+    bound: _builtins.bool
+    """Whether the secret is bound to hosts. The server fills this in. If the caller sets it, a secret
+    that is not bound is FAILED_PRECONDITION.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        env: _builtins.str = ...,
+        file: _builtins.str = ...,
+        bound: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bound", b"bound", "env", b"env", "file", b"file", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
