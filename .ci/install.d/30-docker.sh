@@ -1,0 +1,1 @@
+apt_install docker.io runsc busybox-static iproute2 mmdebstrap
