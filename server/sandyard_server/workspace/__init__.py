@@ -1,0 +1,1 @@
+"""A sandbox's files: file calls, archives, patches, manifests and mounts."""
