@@ -6,6 +6,9 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
+#: Where a sandbox finds its proxy: above the kernel's ephemeral ports, and no program's default.
+PROXY_INSIDE = ("127.0.0.1", 61128)
+
 # Spelled out, because `is_global` differs between Python's patch releases.
 _RANGES = {
     "a loopback address": ["127.0.0.0/8", "::1/128"],
