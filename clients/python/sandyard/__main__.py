@@ -1,0 +1,3 @@
+from sandyard.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The public names of the package."""
+
+from sandyard._async.client import AsyncClient
+from sandyard._async.process import AsyncProcess
+from sandyard._async.sandbox import AsyncSandbox
+from sandyard._async.transport import AsyncTransport
+from sandyard._command import CommandOptions
+from sandyard._endpoint import TLS
+from sandyard._results import Chunk, Result
+from sandyard._run import RunOptions
+from sandyard._spec import SandboxOptions
+from sandyard._sync.client import Client
+from sandyard._sync.process import Process
+from sandyard._sync.sandbox import Sandbox
+from sandyard._sync.transport import Transport
+from sandyard.errors import (
+    Aborted,
+    AlreadyExists,
+    DataLoss,
+    DeadlineExceeded,
+    FailedPrecondition,
+    FileNotFound,
+    GuestError,
+    ImageError,
+    InvalidArgument,
+    NotFound,
+    OutOfRange,
+    PermissionDenied,
+    ProviderError,
+    ResourceExhausted,
+    SandboxNotRunning,
+    SandyardError,
+    Unauthenticated,
+    Unavailable,
+    Unsupported,
+)
+
+__all__ = [
+    "TLS",
+    "Aborted",
+    "AlreadyExists",
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncTransport",
+    "Chunk",
+    "Client",
+    "CommandOptions",
+    "DataLoss",
+    "DeadlineExceeded",
+    "FailedPrecondition",
+    "FileNotFound",
+    "GuestError",
+    "ImageError",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfRange",
+    "PermissionDenied",
+    "Process",
+    "ProviderError",
+    "ResourceExhausted",
+    "Result",
+    "RunOptions",
+    "Sandbox",
+    "SandboxNotRunning",
+    "SandboxOptions",
+    "SandyardError",
+    "Transport",
+    "Unauthenticated",
+    "Unavailable",
+    "Unsupported",
+]

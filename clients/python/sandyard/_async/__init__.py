@@ -1,0 +1,1 @@
+"""The asynchronous client. `make generate` derives the synchronous one from it."""

@@ -1,0 +1,108 @@
+"""All that differs between the two clients, in its asyncio form. Its twin has the same names."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+
+from sandyard._endpoint import Endpoint
+from sandyard._grpc import grpc
+from sandyard._sources import Readable, blocking_pieces, split
+
+T = TypeVar("T")
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+P = ParamSpec("P")
+
+Channel: TypeAlias = grpc.aio.Channel
+UnaryMethod: TypeAlias = "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]"
+StreamMethod: TypeAlias = "grpc.aio.UnaryStreamMultiCallable[Request, Reply]"
+#: Content to send: all of it, a binary file, or its pieces.
+Source: TypeAlias = bytes | bytearray | memoryview | str | Readable | Iterable[bytes] | AsyncIterable[bytes]
+
+Lock = asyncio.Lock
+sleep = asyncio.sleep
+
+
+def open_channel(endpoint: Endpoint) -> Channel:
+    if endpoint.credentials:
+        return grpc.aio.secure_channel(endpoint.target, endpoint.credentials, endpoint.options)
+    return grpc.aio.insecure_channel(endpoint.target, endpoint.options)
+
+
+class Replies(Generic[Reply]):
+    """The receiving side of a streaming call."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def read(self) -> Reply | None:
+        """Returns None once the call has ended well."""
+        reply = await self._call.read()
+        return None if reply is grpc.aio.EOF else reply  # type: ignore[no-any-return, unused-ignore]
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class Background:
+    """Work that goes on beside the caller's. It must not raise."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._task = asyncio.create_task(work())
+
+    def cancel(self) -> None:
+        """Interrupts the work where that is possible."""
+        self._task.cancel()
+
+    async def join(self) -> None:
+        await asyncio.wait([self._task])
+
+
+async def shielded(work: Callable[[], Awaitable[None]]) -> None:
+    """Finishes a clean-up even if the caller is cancelled again."""
+    await asyncio.shield(work())
+
+
+async def run_blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return await asyncio.to_thread(function, *args, **kwargs)
+
+
+async def pieces(source: Source) -> AsyncGenerator[bytes, None]:
+    """The content in pieces that fit a message. Only their reader waits for a slow source."""
+    if isinstance(source, AsyncIterable):
+        # An asyncio.StreamReader would iterate by lines, and give up on a long one.
+        if isinstance(source, asyncio.StreamReader):
+            while data := await source.read(1 << 18):
+                yield data
+        else:
+            async for data in source:
+                for piece in split(data):
+                    yield piece
+    elif isinstance(source, bytes | bytearray | memoryview | str):
+        for piece in split(source):
+            yield piece
+    else:
+        remaining = blocking_pieces(source)
+        while piece := await _in_daemon_thread(lambda: next(remaining, b"")):
+            yield piece
+
+
+async def _in_daemon_thread(function: Callable[[], T]) -> T:
+    # A read from a pipe may never return, and a thread of the loop's pool would then stop it from closing.
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def report(settle: Callable[[Any], None], value: object) -> None:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(lambda: future.done() or settle(value))
+
+    def run() -> None:
+        try:
+            report(future.set_result, function())
+        except Exception as error:
+            report(future.set_exception, error)
+
+    threading.Thread(target=run, name="sandyard", daemon=True).start()
+    return await future

@@ -1,0 +1,187 @@
+"""A command in a sandbox."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+from typing import Self
+
+from sandyard._async import primitives
+from sandyard._async.output import AsyncOutputReader
+from sandyard._async.primitives import Source
+from sandyard._async.transport import AsyncTransport
+from sandyard._command import signal_number, terminal_size
+from sandyard._fields import Seconds, seconds
+from sandyard._results import Chunk, Collector, Result
+from sandyard.errors import FailedPrecondition, SandyardError
+from sandyard.v1 import sandbox_service_pb2 as service
+from sandyard.v1.process_pb2 import Input
+
+
+class AsyncProcess:
+    """A command that has started. Iterate over it for its output, or `wait` for all of it.
+
+    It has one reader; `Sandbox.attach` gives another. Leaving a `with` block kills the command if this
+    handle started it and it still runs.
+    """
+
+    def __init__(self, rpc: AsyncTransport, reader: AsyncOutputReader, *, owned: bool) -> None:
+        self._rpc = rpc
+        self._reader = reader
+        self._owned = owned
+        self._target = {"sandbox": reader.position.sandbox, "process_id": reader.position.process_id}
+        self._kept = {"stdout": Collector(), "stderr": Collector()}
+        self._reading = primitives.Lock()
+        self._writing = primitives.Lock()
+        self._stdin_offset: int | None = 0 if owned else None
+        self._stdin_open = True
+        self._inline_stdin = b""
+        self._feeder: primitives.Background | None = None
+        self._feed_error: Exception | None = None
+
+    @property
+    def id(self) -> str:
+        return self._reader.position.process_id
+
+    @property
+    def pid(self) -> int | None:
+        """Its process id inside the sandbox, where that is known."""
+        return (self._reader.started.pid or None) if self._reader.started else None
+
+    @property
+    def offsets(self) -> tuple[int, int]:
+        """How much of stdout and of stderr has been read, for a later `attach`."""
+        return self._reader.position.stdout_offset, self._reader.position.stderr_offset
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if chunk := await self._next(None):
+            return chunk
+        raise StopAsyncIteration
+
+    async def wait(self, timeout: Seconds | None = None, *, max_output_bytes: int | None = None) -> Result:
+        """Waits for the end. The result holds the output that iteration has not taken.
+
+        After `timeout` it raises DeadlineExceeded; the command goes on, and a later wait misses nothing.
+        """
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
+        while chunk := await self._next(deadline):
+            self._kept[chunk.stream].add(chunk.data, max_output_bytes)
+        assert self._reader.result is not None
+        out, err = self._kept.values()
+        return Result(self._reader.result, out.whole(), err.whole(), out.dropped, err.dropped, self.id)
+
+    async def write(self, data: Source) -> None:
+        """Gives input to a command that has `keep_stdin_open`. It waits while the command does not read."""
+        if not self._stdin_open:
+            raise FailedPrecondition("the command's input is closed; spawn it with keep_stdin_open=True")
+        async with self._writing, aclosing(primitives.pieces(data)) as pieces:
+            async for piece in pieces:
+                if self._reader.result is not None:
+                    return
+                await self._send(piece)
+
+    async def close_stdin(self) -> None:
+        async with self._writing:
+            if self._stdin_open and self._reader.result is None:
+                await self._send(b"", close=True)
+            self._stdin_open = False
+
+    async def signal(self, signal: int | str) -> None:
+        """Signals the command's process group. Signalling one that has ended does nothing."""
+        request = service.SignalProcessRequest(**self._target, signal=signal_number(signal))
+        await self._rpc.call(self._rpc.urgent.SignalProcess, request, repeatable=request.signal == 9)
+
+    async def kill(self) -> None:
+        """Ends the command and every descendant."""
+        await self.signal("KILL")
+
+    async def resize(self, rows: int, columns: int) -> None:
+        request = service.ResizeTerminalRequest(**self._target, size=terminal_size(rows, columns))
+        await self._rpc.call(self._rpc.sandboxes.ResizeTerminal, request)
+
+    def detach(self) -> None:
+        """Stops reading, so that the command never waits for this handle. Reading again resumes."""
+        self._reader.disconnect()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        self.detach()
+        if self._feeder:
+            self._feeder.cancel()
+        if self._owned and self._reader.result is None:
+            await self._abandon()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} in {self._reader.position.sandbox}>"
+
+    async def _open(self) -> None:
+        while self._reader.started is None and self._reader.result is None:
+            await self._reader.step()
+
+    def _begin_input(self, inline: bytes, rest: Source | None, *, keep_open: bool) -> None:
+        """Takes over after a request that carried `inline`, and sends `rest` beside the reader."""
+        self._stdin_offset = len(inline)
+        self._inline_stdin = inline
+        self._stdin_open = keep_open or rest is not None
+
+        async def feed() -> None:
+            assert rest is not None
+            try:
+                await self.write(rest)
+                if not keep_open:
+                    await self.close_stdin()
+            except Exception as error:
+                # The command must not take part of its input for the whole, nor wait for the rest.
+                if self._reader.result is None:
+                    self._feed_error = error
+                    with suppress(SandyardError):
+                        await self._abandon()
+
+        if rest is not None:
+            self._feeder = primitives.Background(feed)
+
+    async def _next(self, deadline: float | None) -> Chunk | None:
+        async with self._reading:
+            self._reader.set_deadline(deadline)
+            while self._reader.result is None:
+                if self._inline_stdin and self._reader.allowance.retried:
+                    await self._repeat_inline_stdin()
+                if chunk := await self._reader.step():
+                    self._kept[chunk.stream].dropped += chunk.missing
+                    return chunk
+            if self._feeder:
+                self._feeder.cancel()
+            if self._feed_error:
+                raise self._feed_error
+            return None
+
+    async def _repeat_inline_stdin(self) -> None:
+        # The server may have died between starting the command and handing over its input.
+        piece = Input(offset=0, data=self._inline_stdin, close=not self._stdin_open)
+        self._inline_stdin = b""
+        request = service.WriteStdinRequest(**self._target, input=piece)
+        with suppress(FailedPrecondition):
+            await self._rpc.call(self._rpc.sandboxes.WriteStdin, request, allowance=self._reader.allowance)
+
+    async def _send(self, data: bytes, *, close: bool = False) -> None:
+        if self._stdin_offset is None:
+            # Another handle may have written since this one attached.
+            self._stdin_offset = await self._write_stdin(Input())
+        offset, self._stdin_offset = self._stdin_offset, None
+        self._stdin_offset = await self._write_stdin(Input(offset=offset, data=data, close=close))
+
+    async def _write_stdin(self, piece: Input) -> int:
+        request = service.WriteStdinRequest(**self._target, input=piece)
+        allowance = self._rpc.allowance()
+        # Input belongs to a stream that is under way, and is as patient as that.
+        allowance.answered()
+        reply = await self._rpc.call(self._rpc.sandboxes.WriteStdin, request, allowance=allowance)
+        return reply.stdin_offset
+
+    async def _abandon(self) -> None:
+        request = service.SignalProcessRequest(**self._target, signal=9)
+        await self._rpc.clean_up(self._rpc.urgent.SignalProcess, request)

@@ -1,0 +1,1 @@
+"""The synchronous client. All but `primitives` is generated from `sandyard._async`."""

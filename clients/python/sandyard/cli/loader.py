@@ -1,0 +1,74 @@
+"""Runs one command, with the options that all share, and turns its failures into a line and a code."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import typer
+
+from sandyard.cli import FAILED, SANDYARD_FAILED, USAGE
+from sandyard.cli.connection import connection_parameters
+from sandyard.cli.output import note
+from sandyard.errors import SandyardError
+
+_PASS_ON_EXIT_CODES = ("run", "exec", "attach")
+
+
+def run_command(name: str, module: str, leading: list[str], arguments: list[str]) -> int:
+    failed = SANDYARD_FAILED if name in _PASS_ON_EXIT_CODES else FAILED
+    try:
+        command = _load(name, module)
+        # Options from before the command's name belong to the subcommand, if there is one.
+        split = 0
+        if subcommands := getattr(command, "commands", None):
+            default = getattr(import_module(f"sandyard.cli.{module}"), "DEFAULT_SUBCOMMAND", None)
+            if default and arguments and arguments[0] not in (*subcommands, "-h", "--help"):
+                arguments = [default, *arguments]
+            split = 1
+        words = [*arguments[:split], *leading, *arguments[split:]] if arguments or not split else ["--help"]
+        with command.make_context(f"sandyard {name}", words, help_option_names=["-h", "--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        note(f"{error.format_message().rstrip('.')}. See `sandyard {name} --help`.")
+        return max(failed, USAGE)
+    except SandyardError as error:
+        note(error.message)
+        return failed
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        note(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+        return failed
+    except Exception as error:
+        # A fault of the server's process belongs in its log, whole.
+        if name == "serve" or os.environ.get("SANDYARD_DEBUG"):
+            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type, unused-ignore]
+        note(f"internal error: {error!r}. SANDYARD_DEBUG=1 shows where.")
+        return failed
+    return 0
+
+
+def _load(name: str, module: str) -> Any:
+    try:
+        app: typer.Typer = import_module(f"sandyard.cli.{module}").app
+    except ModuleNotFoundError as error:
+        raise SandyardError(f"`{name}` needs the module {error.name}, which is not installed") from None
+    app._add_completion = False
+    command: Any = typer.main.get_command(app)
+    command = getattr(command, "commands", {}).get(name, command)
+    _add_shared_options(command)
+    return command
+
+
+def _add_shared_options(command: Any) -> None:
+    if subcommands := getattr(command, "commands", None):
+        for subcommand in subcommands.values():
+            _add_shared_options(subcommand)
+    elif command.name != "serve":
+        taken = {flag for parameter in command.params for flag in parameter.opts}
+        command.params += [shared for shared in connection_parameters() if taken.isdisjoint(shared.opts)]
