@@ -49,7 +49,14 @@ async def running(
 ) -> AsyncIterator[Running]:
     """Whatever is left of the program's process group is killed at the end."""
     process = await asyncio.create_subprocess_exec(
-        *argv, env=env, cwd=cwd, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, pass_fds=pass_fds, start_new_session=True
+        *argv,
+        env=env,
+        cwd=cwd,
+        stdin=DEVNULL,
+        stdout=PIPE,
+        stderr=PIPE,
+        pass_fds=pass_fds,
+        start_new_session=True,
     )
     assert process.stdout is not None and process.stderr is not None
     errors = asyncio.create_task(_tail(process.stderr))

@@ -79,13 +79,21 @@ class StagedArchives:
 
     async def expire(self) -> None:
         for key, staged in list(self._held.items()):
-            if self._held.get(key) is staged and not staged.readers and time.monotonic() - staged.used > _KEPT_SECONDS:
+            if (
+                self._held.get(key) is staged
+                and not staged.readers
+                and time.monotonic() - staged.used > _KEPT_SECONDS
+            ):
                 await self._drop(key[0], self._held.pop(key))
 
     async def _make_room(self, tenant: str) -> None:
         """Archives that have served a manifest give way to new ones."""
         while self._bytes[tenant] > self._max_bytes or self._count[tenant] > _MAX_ARCHIVES:
-            spare = [key for key, held in self._held.items() if key[0] == tenant and held.was_read and not held.readers]
+            spare = [
+                key
+                for key, held in self._held.items()
+                if key[0] == tenant and held.was_read and not held.readers
+            ]
             if not spare:
                 raise ResourceExhausted(
                     f"a tenant may stage {self._max_bytes >> 20:,} MiB in {_MAX_ARCHIVES} archives at once"

@@ -8,7 +8,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sandyard.errors import AlreadyExists, DataLoss, FailedPrecondition, FileNotFound, InvalidArgument, SandyardError
+from sandyard.errors import (
+    AlreadyExists,
+    DataLoss,
+    FailedPrecondition,
+    FileNotFound,
+    InvalidArgument,
+    SandyardError,
+)
 from sandyard.v1.file_pb2 import FILE_TYPE_DIRECTORY, FileInfo
 from sandyard.v1.file_service_pb2 import (
     PATCH_ACTION_ADD,
@@ -48,7 +55,9 @@ async def apply_patch(files: Files, request: ApplyPatchRequest) -> ApplyPatchRes
         except diff.Malformed as problem:
             raise InvalidArgument.at(field, f"{path}: {problem}") from None
         except diff.Mismatch as problem:
-            raise FailedPrecondition(f"the patch does not match {path}: {problem}", path=operation.path[:300]) from None
+            raise FailedPrecondition(
+                f"the patch does not match {path}: {problem}", path=operation.path[:300]
+            ) from None
         if request.HasField("max_fuzz") and patched.fuzz > request.max_fuzz:
             raise FailedPrecondition(
                 f"{path} needs fuzz {patched.fuzz:,}, which is over max_fuzz: {patched.notes[0]}",
@@ -121,7 +130,9 @@ class _Edit:
                 except SandyardError as failure:
                     failures.append(failure)
             if failures and isinstance(error, SandyardError):
-                raise DataLoss(f"the patch failed ({error}), and part of it remains: {failures[0]}") from error
+                raise DataLoss(
+                    f"the patch failed ({error}), and part of it remains: {failures[0]}"
+                ) from error
             raise
         for path in self._set_aside:
             await self._files.remove(path, missing_ok=True)

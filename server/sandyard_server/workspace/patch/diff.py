@@ -107,7 +107,9 @@ def _hunks(diff: str) -> list[_Hunk]:
         elif line[:1] in " +-":
             hunks[-1].lines.append(line or " ")
         else:
-            raise Malformed(f"a line of a hunk must start with a space, `-`, `+` or `@@`, unlike {quoted(line)}")
+            raise Malformed(
+                f"a line of a hunk must start with a space, `-`, `+` or `@@`, unlike {quoted(line)}"
+            )
     if hunks and not (hunks[-1].lines or hunks[-1].at_end):
         raise Malformed(f"hunk {len(hunks)} is empty")
     return hunks

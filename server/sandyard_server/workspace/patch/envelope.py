@@ -48,7 +48,9 @@ def _parse(patch: str) -> list[PatchOperation]:
     found: list[tuple[PatchOperation, list[str]]] = []
     for number, line in enumerate(lines[1:-1], 2):
         if line.startswith("*** ") and (header := line[: line.find(":") + 1]) in _HEADERS:
-            found.append((PatchOperation(action=_HEADERS[header], path=line.removeprefix(header).strip()), []))
+            found.append(
+                (PatchOperation(action=_HEADERS[header], path=line.removeprefix(header).strip()), [])
+            )
         elif found and line.startswith(_MOVE) and not found[-1][1] and not found[-1][0].move_to:
             found[-1][0].move_to = line.removeprefix(_MOVE).strip()
             if not found[-1][0].move_to:

@@ -1,0 +1,1 @@
+"""Manifests: files, accounts and variables, put into a sandbox all or nothing."""
