@@ -83,6 +83,12 @@ class ImageError(FailedPrecondition):
     reason = "IMAGE_ERROR"
 
 
+class AgentError(FailedPrecondition):
+    """An agent crashed, never listened or answered badly. `details["problem"]` says which."""
+
+    reason = "AGENT_ERROR"
+
+
 class Aborted(SandyardError):
     """Something changed meanwhile. Read it again before retrying."""
 

@@ -7,7 +7,7 @@ from sandyard.v1.provider_pb2 import Capability
 from sandyard.v1.sandbox_pb2 import Sandbox
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
 from sandyard_server.caller import Caller
-from sandyard_server.providers import Connection, Launch
+from sandyard_server.providers import WORKSPACE, Connection, Launch
 
 
 @dataclass(slots=True)
@@ -26,6 +26,10 @@ class Live:
     @property
     def user(self) -> str:
         return self.sandbox.spec.user or self.sandbox.image_config.user
+
+    @property
+    def cwd(self) -> str:
+        return self.sandbox.spec.cwd or self.sandbox.image_config.cwd or WORKSPACE
 
 
 class Feature:
@@ -63,11 +67,12 @@ class Feature:
         """Runs after a change to a running sandbox's network policy has been stored."""
 
     async def stopping(self, live: Live, *, deleting: bool) -> None:
-        """Runs before a stop or delete, while the guest still answers. An error leaves the sandbox running."""
+        """Runs before a stop or delete, while the guest still answers. An error leaves it running."""
 
     async def stopped(self, sandbox: Sandbox, *, force: bool) -> None:
         """Runs when no process is left, for any reason, and may be repeated. Releases what `prepare`,
-        `started` or `adopted` took. Unless `force` is set, an error fails the stop or delete, and keeps the files.
+        `started` or `adopted` took. Unless `force` is set, an error leaves the stop or delete unfinished,
+        and it is tried again later.
         """
 
     async def deleted(self, sandbox: Sandbox) -> None:

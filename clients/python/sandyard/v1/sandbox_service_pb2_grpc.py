@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from sandyard.v1 import port_pb2 as sandyard_dot_v1_dot_port__pb2
 from sandyard.v1 import sandbox_service_pb2 as sandyard_dot_v1_dot_sandbox__service__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -134,6 +135,26 @@ class SandboxServiceStub:
                 '/sandyard.v1.SandboxService/ListProcesses',
                 request_serializer=sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesRequest.SerializeToString,
                 response_deserializer=sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesResponse.FromString,
+                _registered_method=True)
+        self.ExposePort = channel.unary_unary(
+                '/sandyard.v1.SandboxService/ExposePort',
+                request_serializer=sandyard_dot_v1_dot_port__pb2.ExposePortRequest.SerializeToString,
+                response_deserializer=sandyard_dot_v1_dot_port__pb2.ExposePortResponse.FromString,
+                _registered_method=True)
+        self.ListPorts = channel.unary_unary(
+                '/sandyard.v1.SandboxService/ListPorts',
+                request_serializer=sandyard_dot_v1_dot_port__pb2.ListPortsRequest.SerializeToString,
+                response_deserializer=sandyard_dot_v1_dot_port__pb2.ListPortsResponse.FromString,
+                _registered_method=True)
+        self.RevokePort = channel.unary_unary(
+                '/sandyard.v1.SandboxService/RevokePort',
+                request_serializer=sandyard_dot_v1_dot_port__pb2.RevokePortRequest.SerializeToString,
+                response_deserializer=sandyard_dot_v1_dot_port__pb2.RevokePortResponse.FromString,
+                _registered_method=True)
+        self.TunnelPort = channel.stream_stream(
+                '/sandyard.v1.SandboxService/TunnelPort',
+                request_serializer=sandyard_dot_v1_dot_port__pb2.TunnelPortRequest.SerializeToString,
+                response_deserializer=sandyard_dot_v1_dot_port__pb2.TunnelPortResponse.FromString,
                 _registered_method=True)
         self.ListProviders = channel.unary_unary(
                 '/sandyard.v1.SandboxService/ListProviders',
@@ -290,6 +311,36 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExposePort(self, request, context):
+        """Opens a way in to a port of a running sandbox. A repeat with the same `request_id` returns the
+        same exposure. A sandbox has at most 256; more is RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPorts(self, request, context):
+        """Lists a sandbox's exposures that have not expired.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokePort(self, request, context):
+        """Ends an exposure and cuts its connections. Revoking one that is gone succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TunnelPort(self, request_iterator, context):
+        """Carries one TCP connection to a port inside. Nothing listening there is FAILED_PRECONDITION.
+        Losing the call cuts the connection.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListProviders(self, request, context):
         """Lists the providers in order of preference, with what each enforces on this host.
         """
@@ -394,6 +445,26 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ListProcesses,
                     request_deserializer=sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesRequest.FromString,
                     response_serializer=sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesResponse.SerializeToString,
+            ),
+            'ExposePort': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExposePort,
+                    request_deserializer=sandyard_dot_v1_dot_port__pb2.ExposePortRequest.FromString,
+                    response_serializer=sandyard_dot_v1_dot_port__pb2.ExposePortResponse.SerializeToString,
+            ),
+            'ListPorts': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPorts,
+                    request_deserializer=sandyard_dot_v1_dot_port__pb2.ListPortsRequest.FromString,
+                    response_serializer=sandyard_dot_v1_dot_port__pb2.ListPortsResponse.SerializeToString,
+            ),
+            'RevokePort': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokePort,
+                    request_deserializer=sandyard_dot_v1_dot_port__pb2.RevokePortRequest.FromString,
+                    response_serializer=sandyard_dot_v1_dot_port__pb2.RevokePortResponse.SerializeToString,
+            ),
+            'TunnelPort': grpc.stream_stream_rpc_method_handler(
+                    servicer.TunnelPort,
+                    request_deserializer=sandyard_dot_v1_dot_port__pb2.TunnelPortRequest.FromString,
+                    response_serializer=sandyard_dot_v1_dot_port__pb2.TunnelPortResponse.SerializeToString,
             ),
             'ListProviders': grpc.unary_unary_rpc_method_handler(
                     servicer.ListProviders,
@@ -920,6 +991,114 @@ class SandboxService:
             '/sandyard.v1.SandboxService/ListProcesses',
             sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesRequest.SerializeToString,
             sandyard_dot_v1_dot_sandbox__service__pb2.ListProcessesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExposePort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandyard.v1.SandboxService/ExposePort',
+            sandyard_dot_v1_dot_port__pb2.ExposePortRequest.SerializeToString,
+            sandyard_dot_v1_dot_port__pb2.ExposePortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPorts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandyard.v1.SandboxService/ListPorts',
+            sandyard_dot_v1_dot_port__pb2.ListPortsRequest.SerializeToString,
+            sandyard_dot_v1_dot_port__pb2.ListPortsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokePort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandyard.v1.SandboxService/RevokePort',
+            sandyard_dot_v1_dot_port__pb2.RevokePortRequest.SerializeToString,
+            sandyard_dot_v1_dot_port__pb2.RevokePortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TunnelPort(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/sandyard.v1.SandboxService/TunnelPort',
+            sandyard_dot_v1_dot_port__pb2.TunnelPortRequest.SerializeToString,
+            sandyard_dot_v1_dot_port__pb2.TunnelPortResponse.FromString,
             options,
             channel_credentials,
             insecure,

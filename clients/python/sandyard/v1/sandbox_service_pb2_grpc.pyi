@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from sandyard.v1 import port_pb2 as _port_pb2
 from sandyard.v1 import sandbox_service_pb2 as _sandbox_service_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -87,6 +88,18 @@ class SandboxServiceStub:
     """Resizes a command's terminal."""
     ListProcesses: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListProcessesRequest, _sandbox_service_pb2.ListProcessesResponse]
     """Lists the commands that the sandbox remembers, oldest first."""
+    ExposePort: _grpc.UnaryUnaryMultiCallable[_port_pb2.ExposePortRequest, _port_pb2.ExposePortResponse]
+    """Opens a way in to a port of a running sandbox. A repeat with the same `request_id` returns the
+    same exposure. A sandbox has at most 256; more is RESOURCE_EXHAUSTED.
+    """
+    ListPorts: _grpc.UnaryUnaryMultiCallable[_port_pb2.ListPortsRequest, _port_pb2.ListPortsResponse]
+    """Lists a sandbox's exposures that have not expired."""
+    RevokePort: _grpc.UnaryUnaryMultiCallable[_port_pb2.RevokePortRequest, _port_pb2.RevokePortResponse]
+    """Ends an exposure and cuts its connections. Revoking one that is gone succeeds."""
+    TunnelPort: _grpc.StreamStreamMultiCallable[_port_pb2.TunnelPortRequest, _port_pb2.TunnelPortResponse]
+    """Carries one TCP connection to a port inside. Nothing listening there is FAILED_PRECONDITION.
+    Losing the call cuts the connection.
+    """
     ListProviders: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListProvidersRequest, _sandbox_service_pb2.ListProvidersResponse]
     """Lists the providers in order of preference, with what each enforces on this host."""
 
@@ -149,6 +162,18 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Resizes a command's terminal."""
     ListProcesses: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListProcessesRequest, _sandbox_service_pb2.ListProcessesResponse]  # type: ignore[assignment]
     """Lists the commands that the sandbox remembers, oldest first."""
+    ExposePort: _aio.UnaryUnaryMultiCallable[_port_pb2.ExposePortRequest, _port_pb2.ExposePortResponse]  # type: ignore[assignment]
+    """Opens a way in to a port of a running sandbox. A repeat with the same `request_id` returns the
+    same exposure. A sandbox has at most 256; more is RESOURCE_EXHAUSTED.
+    """
+    ListPorts: _aio.UnaryUnaryMultiCallable[_port_pb2.ListPortsRequest, _port_pb2.ListPortsResponse]  # type: ignore[assignment]
+    """Lists a sandbox's exposures that have not expired."""
+    RevokePort: _aio.UnaryUnaryMultiCallable[_port_pb2.RevokePortRequest, _port_pb2.RevokePortResponse]  # type: ignore[assignment]
+    """Ends an exposure and cuts its connections. Revoking one that is gone succeeds."""
+    TunnelPort: _aio.StreamStreamMultiCallable[_port_pb2.TunnelPortRequest, _port_pb2.TunnelPortResponse]  # type: ignore[assignment]
+    """Carries one TCP connection to a port inside. Nothing listening there is FAILED_PRECONDITION.
+    Losing the call cuts the connection.
+    """
     ListProviders: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListProvidersRequest, _sandbox_service_pb2.ListProvidersResponse]  # type: ignore[assignment]
     """Lists the providers in order of preference, with what each enforces on this host."""
 
@@ -322,6 +347,42 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_service_pb2.ListProcessesResponse, _abc.Awaitable[_sandbox_service_pb2.ListProcessesResponse]]:
         """Lists the commands that the sandbox remembers, oldest first."""
+
+    @_abc_1.abstractmethod
+    def ExposePort(
+        self,
+        request: _port_pb2.ExposePortRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_port_pb2.ExposePortResponse, _abc.Awaitable[_port_pb2.ExposePortResponse]]:
+        """Opens a way in to a port of a running sandbox. A repeat with the same `request_id` returns the
+        same exposure. A sandbox has at most 256; more is RESOURCE_EXHAUSTED.
+        """
+
+    @_abc_1.abstractmethod
+    def ListPorts(
+        self,
+        request: _port_pb2.ListPortsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_port_pb2.ListPortsResponse, _abc.Awaitable[_port_pb2.ListPortsResponse]]:
+        """Lists a sandbox's exposures that have not expired."""
+
+    @_abc_1.abstractmethod
+    def RevokePort(
+        self,
+        request: _port_pb2.RevokePortRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_port_pb2.RevokePortResponse, _abc.Awaitable[_port_pb2.RevokePortResponse]]:
+        """Ends an exposure and cuts its connections. Revoking one that is gone succeeds."""
+
+    @_abc_1.abstractmethod
+    def TunnelPort(
+        self,
+        request_iterator: _MaybeAsyncIterator[_port_pb2.TunnelPortRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_port_pb2.TunnelPortResponse], _abc.AsyncIterator[_port_pb2.TunnelPortResponse]]:
+        """Carries one TCP connection to a port inside. Nothing listening there is FAILED_PRECONDITION.
+        Losing the call cuts the connection.
+        """
 
     @_abc_1.abstractmethod
     def ListProviders(

@@ -1,0 +1,34 @@
+"""Puts the server together. Each module here installs one part."""
+
+import importlib
+import importlib.util
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from sandyard_server.access.tokens import Tokens
+from sandyard_server.assembly.app import App
+from sandyard_server.assembly.core import open_core
+from sandyard_server.rpc.server import RpcServer
+from sandyard_server.settings import Settings
+
+#: A part may use those before it, and their lifecycle hooks run in this order.
+_PARTS = ("access", "images", "secrets", "network", "workspace", "snapshots", "agents", "operations")
+
+
+@asynccontextmanager
+async def running(
+    settings: Settings, state_dir: Path, addresses: Sequence[str]
+) -> AsyncIterator[tuple[App, list[str]]]:
+    """Serves while the block runs. It gives the addresses as they were bound."""
+    async with AsyncExitStack() as stack:
+        app = await open_core(settings, state_dir, stack)
+        for name in _PARTS:
+            if importlib.util.find_spec(f"{__name__}.{name}"):
+                await importlib.import_module(f"{__name__}.{name}").install(app)
+        server = RpcServer(settings, app.part(Tokens), app.observers)
+        settings.reject_unread()
+        for start in app.on_start:
+            await start()
+        async with server.serving(app.handlers, addresses) as bound:
+            yield app, bound
