@@ -119,7 +119,9 @@ class Dialer:
         except TimeoutError as error:
             raise Unavailable(f"cannot reach {target}: it timed out") from error
         except ssl.SSLCertVerificationError as error:
-            raise Unavailable(f"the certificate of {target} is not trusted: {error.verify_message}") from error
+            raise Unavailable(
+                f"the certificate of {target} is not trusted: {error.verify_message}"
+            ) from error
         except ssl.SSLError as error:
             raise Unavailable(f"TLS with {target} failed: {error.reason}") from error
         except OSError as error:
@@ -143,5 +145,7 @@ async def _race(addresses: Sequence[Address], port: int) -> socket.socket:
     import aiohappyeyeballs
 
     families = {4: socket.AF_INET, 6: socket.AF_INET6}
-    candidates = [(families[each.version], socket.SOCK_STREAM, 0, "", (str(each), port)) for each in addresses]
+    candidates = [
+        (families[each.version], socket.SOCK_STREAM, 0, "", (str(each), port)) for each in addresses
+    ]
     return await aiohappyeyeballs.start_connection(candidates, happy_eyeballs_delay=0.25)

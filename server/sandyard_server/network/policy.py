@@ -125,9 +125,7 @@ def within(inner: NetworkPolicy, outer: NetworkPolicy) -> bool:
         protocol in wide.protocols(host, port)
         for host, ports in narrow.hosts.items()
         for port, protocol in ports.items()
-    ) and all(
-        any(part[0] in whole and part[-1] in whole for whole in wide.ranges) for part in narrow.ranges
-    )
+    ) and all(any(part[0] in whole and part[-1] in whole for whole in wide.ranges) for part in narrow.ranges)
 
 
 def _ports(pattern: hostnames.Pattern) -> list[tuple[int, Protocol]]:

@@ -53,7 +53,9 @@ class Proxy:
         self, client: Stream, serve: Callable[[Session, Stream], Awaitable[None]], *, speaks_http: bool
     ) -> None:
         if len(self._sessions) >= self._settings.max_connections:
-            message = f"the sandbox has {self._settings.max_connections:,} connections open, which is its limit"
+            message = (
+                f"the sandbox has {self._settings.max_connections:,} connections open, which is its limit"
+            )
             self._report("egress_denied", message)
             try:
                 with suppress(OSError):
@@ -104,7 +106,9 @@ class Proxy:
         session.streams.append(server)
         return server
 
-    async def _tunnel(self, session: Session, client: Stream, server: Stream, destination: Destination) -> None:
+    async def _tunnel(
+        self, session: Session, client: Stream, server: Stream, destination: Destination
+    ) -> None:
         intercept = bool(self.routes.credentials(destination))
         if Protocol.OTHER in self.routes.protocols(destination) and not intercept:
             # The server may be the one to speak first, so its bytes must not wait for the client's.
@@ -145,7 +149,9 @@ class Proxy:
         except ValueError as error:
             raise PermissionDenied(f"a TLS hello was refused: {error}") from None
 
-    async def _intercept(self, session: Session, client: Stream, destination: Destination, server: Stream) -> None:
+    async def _intercept(
+        self, session: Session, client: Stream, destination: Destination, server: Stream
+    ) -> None:
         context = await self._authority.server_context(destination.host)
         try:
             async with asyncio.timeout(self._settings.header_timeout):

@@ -109,7 +109,9 @@ class Requests:
         self._through_proxy = (
             not tls and dialer.proxy_takes_name(destination.host) and not self._routes.service(destination)
         )
-        stream = await (dialer.connect_to_proxy() if self._through_proxy else self._routes.connect(destination))
+        stream = await (
+            dialer.connect_to_proxy() if self._through_proxy else self._routes.connect(destination)
+        )
         self._session.streams[1:] = [stream]
         self._server = Peer(await dialer.secure(stream, destination.host) if tls else stream, h11.CLIENT)
         return self._server

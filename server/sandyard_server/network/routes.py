@@ -80,7 +80,9 @@ class Routes:
         if Protocol.TLS not in destination.protocol:
             return ()
         return [
-            each for each in self.bound_secrets() if each.secret.is_bound_to(destination.host, destination.port)
+            each
+            for each in self.bound_secrets()
+            if each.secret.is_bound_to(destination.host, destination.port)
         ]
 
     async def connect(self, destination: Destination) -> Stream:
@@ -125,4 +127,6 @@ def by_host_header(
     asked = parse_destination(authority, port, protocol).host
     if host not in (None, asked):
         raise PermissionDenied(f"a connection to {host} asked for the host {asked}")
-    return Routed(Destination(asked, port, protocol), request.target, with_header(headers, b"Host", authority))
+    return Routed(
+        Destination(asked, port, protocol), request.target, with_header(headers, b"Host", authority)
+    )

@@ -142,7 +142,9 @@ class TlsStream(Stream):
             await self._inner.write(self._outgoing.read())
 
 
-async def splice(client: Stream, server: Stream, inspect: Callable[[], Awaitable[None]] | None = None) -> None:
+async def splice(
+    client: Stream, server: Stream, inspect: Callable[[], Awaitable[None]] | None = None
+) -> None:
     """Copies both ways until both have ended. Nothing of the client's moves before `inspect` has returned."""
     moved = 0
 
@@ -155,7 +157,10 @@ async def splice(client: Stream, server: Stream, inspect: Callable[[], Awaitable
             await target.write(data)
         await target.end()
 
-    pumps = [asyncio.create_task(pump(client, server, inspect)), asyncio.create_task(pump(server, client, None))]
+    pumps = [
+        asyncio.create_task(pump(client, server, inspect)),
+        asyncio.create_task(pump(server, client, None)),
+    ]
     try:
         done, running = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
         seen = -1
