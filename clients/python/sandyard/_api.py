@@ -4,8 +4,10 @@ from sandyard._async.client import AsyncClient
 from sandyard._async.process import AsyncProcess
 from sandyard._async.sandbox import AsyncSandbox
 from sandyard._async.transport import AsyncTransport
+from sandyard._async.tunnel import AsyncForward, AsyncTunnel
 from sandyard._command import CommandOptions
 from sandyard._endpoint import TLS
+from sandyard._paths import FileChange, FileInfo
 from sandyard._results import Chunk, Result
 from sandyard._run import RunOptions
 from sandyard._spec import SandboxOptions
@@ -13,6 +15,7 @@ from sandyard._sync.client import Client
 from sandyard._sync.process import Process
 from sandyard._sync.sandbox import Sandbox
 from sandyard._sync.transport import Transport
+from sandyard._sync.tunnel import Forward, Tunnel
 from sandyard.errors import (
     Aborted,
     AlreadyExists,
@@ -40,16 +43,21 @@ __all__ = [
     "Aborted",
     "AlreadyExists",
     "AsyncClient",
+    "AsyncForward",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTransport",
+    "AsyncTunnel",
     "Chunk",
     "Client",
     "CommandOptions",
     "DataLoss",
     "DeadlineExceeded",
     "FailedPrecondition",
+    "FileChange",
+    "FileInfo",
     "FileNotFound",
+    "Forward",
     "GuestError",
     "ImageError",
     "InvalidArgument",
@@ -66,6 +74,7 @@ __all__ = [
     "SandboxOptions",
     "SandyardError",
     "Transport",
+    "Tunnel",
     "Unauthenticated",
     "Unavailable",
     "Unsupported",

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
@@ -19,6 +20,8 @@ _MAX_DURATION_SECONDS = 315_576_000_000
 
 class ProtoEnum(Protocol):
     def items(self) -> list[tuple[str, Any]]: ...
+
+    def __hash__(self) -> int: ...
 
 
 def build(kind: type[M], /, **fields: Any) -> M:
@@ -68,6 +71,7 @@ def enum_words(enum: ProtoEnum) -> dict[str, Any]:
     return {name.removeprefix(prefix).lower(): number for name, number in rest}
 
 
+@cache
 def enum_word(enum: ProtoEnum, number: int) -> str:
     return next((word for word, value in enum_words(enum).items() if value == number), "unspecified")
 

@@ -1,9 +1,13 @@
 """Cuts content into pieces that fit a message."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
 PIECE_BYTES = 1 << 20
+
+#: Told how many bytes have been moved, and how many there are in all if that is known.
+Progress = Callable[[int, int | None], object]
 
 
 @runtime_checkable
@@ -36,3 +40,8 @@ def blocking_pieces(
     else:
         for data in source:
             yield from split(data)
+
+
+def file_pieces(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        yield from blocking_pieces(file)

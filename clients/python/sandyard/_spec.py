@@ -49,14 +49,16 @@ class SandboxOptions(TypedDict, total=False):
     allow: Iterable[str] | None
     secrets: Iterable[str | SecretUse | Mapping[str, Any]] | None
     workspace: Workspace | Mapping[str, Any] | None
-    mounts: Iterable[Mount | Mapping[str, Any]] | None
+    #: Strings are `SOURCE:TARGET[:ro|rw]`, as on the command line.
+    mounts: Iterable[str | Mount | Mapping[str, Any]] | None
+    #: Folders beside the workspace that file calls may reach: `{"/tmp": "rw", "/etc": "ro"}`.
     path_policy: PathPolicy | Mapping[str, Any] | None
     docker_engine: bool | None
 
 
 _AS_GIVEN = (
     *("name", "labels", "attribution", "profile", "provider", "image", "snapshot", "env"),
-    *("read_only_root", "use_entrypoint", "workspace", "path_policy", "docker_engine"),
+    *("read_only_root", "use_entrypoint", "docker_engine"),
 )
 
 
@@ -85,7 +87,7 @@ def make_spec(options: SandboxOptions) -> SandboxSpec:
         idle_action=enum_value(IdleAction, get("idle_action"), "idle_action"),
         network=make_network(get("network"), get("allow")),
         secrets=[{"name": use} if isinstance(use, str) else use for use in several(get("secrets"))],
-        mounts=several(get("mounts")),
+        **_storage(options),
     )
     if (base := get("spec")) is None:
         return spec
@@ -97,6 +99,22 @@ def make_spec(options: SandboxOptions) -> SandboxSpec:
             merged.ClearField(field.name)  # type: ignore[arg-type]
     merged.MergeFrom(spec)
     return merged
+
+
+def _storage(options: SandboxOptions) -> dict[str, Any]:
+    mounts, workspace, policy = options.get("mounts"), options.get("workspace"), options.get("path_policy")
+    if not mounts and workspace is None and policy is None:
+        return {}
+    from sandyard import manifest
+
+    return {
+        "mounts": [
+            manifest.parse_mount(one) if isinstance(one, str) else manifest.mount(one)
+            for one in several(mounts)
+        ],
+        "workspace": None if workspace is None else manifest.workspace(workspace),
+        "path_policy": None if policy is None else manifest.path_policy(policy),
+    }
 
 
 def make_network(

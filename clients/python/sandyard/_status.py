@@ -10,7 +10,13 @@ _BY_REASON: dict[str, type[SandyardError]] = {
     for kind in vars(errors).values()
     if isinstance(kind, type) and issubclass(kind, SandyardError)
 }
-_BROKEN_TRANSPORT = ("Stream removed", "RST_STREAM", "Internal error from Core", "Socket closed")
+_BROKEN_TRANSPORT = (
+    "Stream removed",
+    "RST_STREAM",
+    "Internal error from Core",
+    "execute_batch",
+    "Socket closed",
+)
 _NO_CONNECTION = ("failed to connect", "errors resolving", "DNS resolution failed", "address lookup failed")
 
 

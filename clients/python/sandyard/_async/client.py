@@ -6,8 +6,12 @@ from contextlib import aclosing
 from typing import Self, Unpack
 
 from sandyard._async import primitives
+from sandyard._async.edits import ManifestSource, stage_manifest
+from sandyard._async.images import AsyncImages
 from sandyard._async.sandbox import AsyncSandbox
+from sandyard._async.secrets import AsyncSecrets
 from sandyard._async.transport import AsyncTransport
+from sandyard._async.workspaces import AsyncWorkspaces
 from sandyard._command import CommandLine
 from sandyard._endpoint import TLS, resolve
 from sandyard._fields import Seconds, build, enum_values, enum_word, new_id, seconds
@@ -18,7 +22,6 @@ from sandyard.errors import SandboxNotRunning, SandyardError
 from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.provider_pb2 import ProviderInfo
 from sandyard.v1.sandbox_pb2 import EndReason, SandboxState
-from sandyard.v1.workspace_pb2 import Manifest
 
 
 class AsyncClient:
@@ -49,11 +52,23 @@ class AsyncClient:
     def address(self) -> str:
         return self.rpc.endpoint.address
 
+    @property
+    def images(self) -> AsyncImages:
+        return AsyncImages(self.rpc)
+
+    @property
+    def secrets(self) -> AsyncSecrets:
+        return AsyncSecrets(self.rpc)
+
+    @property
+    def workspaces(self) -> AsyncWorkspaces:
+        return AsyncWorkspaces(self.rpc)
+
     async def create(
         self,
         *,
         request_id: str | None = None,
-        manifest: Manifest | None = None,
+        manifest: ManifestSource | None = None,
         **options: Unpack[SandboxOptions],
     ) -> AsyncSandbox:
         """Makes a sandbox and returns once it is ready.
@@ -65,8 +80,9 @@ class AsyncClient:
             service.CreateSandboxRequest,
             spec=make_spec(options),
             request_id=request_id or new_id(),
-            manifest=manifest,
         )
+        if manifest is not None:
+            request.manifest.CopyFrom(await stage_manifest(self.rpc, manifest))
         try:
             reply = await self.rpc.call(self.rpc.sandboxes.CreateSandbox, request)
         except SandyardError:

@@ -2,6 +2,7 @@
 
 from sandyard._async.transport import AsyncTransport
 from sandyard._fields import enum_word
+from sandyard.v1 import file_service_pb2_grpc as file_stubs
 from sandyard.v1 import sandbox_pb2
 from sandyard.v1.sandbox_service_pb2 import GetSandboxRequest
 
@@ -34,6 +35,11 @@ class AsyncHandle:
     def state(self) -> str:
         """As last seen: `running`, `stopped`, `failed`, `deleted`, or a step between such as `stopping`."""
         return enum_word(sandbox_pb2.SandboxState, self.info.state)
+
+    @property
+    def _files(self) -> "file_stubs.FileServiceAsyncStub":
+        stub: file_stubs.FileServiceAsyncStub = self._rpc.stub(file_stubs.FileServiceStub)
+        return stub
 
     async def refresh(self) -> sandbox_pb2.Sandbox:
         reply = await self._rpc.call(self._rpc.sandboxes.GetSandbox, GetSandboxRequest(sandbox=self.id))

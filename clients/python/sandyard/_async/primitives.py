@@ -1,7 +1,10 @@
 """All that differs between the two clients, in its asyncio form. Its twin has the same names."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
+import socket
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
@@ -18,6 +21,7 @@ P = ParamSpec("P")
 Channel: TypeAlias = grpc.aio.Channel
 UnaryMethod: TypeAlias = "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]"
 StreamMethod: TypeAlias = "grpc.aio.UnaryStreamMultiCallable[Request, Reply]"
+DuplexMethod: TypeAlias = "grpc.aio.StreamStreamMultiCallable[Request, Reply]"
 #: Content to send: all of it, a binary file, or its pieces.
 Source: TypeAlias = bytes | bytearray | memoryview | str | Readable | Iterable[bytes] | AsyncIterable[bytes]
 
@@ -46,6 +50,25 @@ class Replies(Generic[Reply]):
         self._call.cancel()
 
 
+class Duplex(Replies[Reply], Generic[Request, Reply]):
+    """A call that streams both ways. Only `read` reports its failure."""
+
+    def __init__(self, method: DuplexMethod[Request, Reply], endpoint: Endpoint) -> None:
+        super().__init__(method(metadata=endpoint.metadata))
+
+    async def send(self, request: Request) -> bool:
+        """Waits for room. Returns False if the call has ended."""
+        try:
+            await self._call.write(request)
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            return False
+        return True
+
+    async def end(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            await self._call.done_writing()
+
+
 class Background:
     """Work that goes on beside the caller's. It must not raise."""
 
@@ -67,6 +90,19 @@ async def shielded(work: Callable[[], Awaitable[None]]) -> None:
 
 async def run_blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     return await asyncio.to_thread(function, *args, **kwargs)
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    listener.setblocking(False)
+    return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
+async def receive(connection: socket.socket, size: int) -> bytes:
+    return await asyncio.get_running_loop().sock_recv(connection, size)
+
+
+async def send_all(connection: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(connection, data)
 
 
 async def pieces(source: Source) -> AsyncGenerator[bytes, None]:

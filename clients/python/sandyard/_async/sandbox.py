@@ -5,6 +5,9 @@ from contextlib import aclosing, suppress
 from typing import Self
 
 from sandyard._async.commands import AsyncCommands
+from sandyard._async.edits import AsyncEdits
+from sandyard._async.ports import AsyncPorts
+from sandyard._async.transfers import AsyncTransfers
 from sandyard._fields import Seconds, build, duration, several
 from sandyard._spec import make_network
 from sandyard.errors import NotFound
@@ -13,7 +16,7 @@ from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.network_pb2 import NetworkPolicy
 
 
-class AsyncSandbox(AsyncCommands):
+class AsyncSandbox(AsyncCommands, AsyncTransfers, AsyncEdits, AsyncPorts):
     """A sandbox. Leaving a `with` block deletes it only if this handle made it."""
 
     async def update(

@@ -1,4 +1,5 @@
 # Generated from ../_async/client.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
 """The way in to a server."""
 
 import builtins
@@ -13,13 +14,16 @@ from sandyard._results import Result
 from sandyard._run import make_run, python_command, result_of_run
 from sandyard._spec import SandboxOptions, make_spec
 from sandyard._sync import primitives
+from sandyard._sync.edits import ManifestSource, stage_manifest
+from sandyard._sync.images import Images
 from sandyard._sync.sandbox import Sandbox
+from sandyard._sync.secrets import Secrets
 from sandyard._sync.transport import Transport
+from sandyard._sync.workspaces import Workspaces
 from sandyard.errors import SandboxNotRunning, SandyardError
 from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.provider_pb2 import ProviderInfo
 from sandyard.v1.sandbox_pb2 import EndReason, SandboxState
-from sandyard.v1.workspace_pb2 import Manifest
 
 
 class Client:
@@ -50,11 +54,23 @@ class Client:
     def address(self) -> str:
         return self.rpc.endpoint.address
 
+    @property
+    def images(self) -> Images:
+        return Images(self.rpc)
+
+    @property
+    def secrets(self) -> Secrets:
+        return Secrets(self.rpc)
+
+    @property
+    def workspaces(self) -> Workspaces:
+        return Workspaces(self.rpc)
+
     def create(
         self,
         *,
         request_id: str | None = None,
-        manifest: Manifest | None = None,
+        manifest: ManifestSource | None = None,
         **options: Unpack[SandboxOptions],
     ) -> Sandbox:
         """Makes a sandbox and returns once it is ready.
@@ -66,8 +82,9 @@ class Client:
             service.CreateSandboxRequest,
             spec=make_spec(options),
             request_id=request_id or new_id(),
-            manifest=manifest,
         )
+        if manifest is not None:
+            request.manifest.CopyFrom(stage_manifest(self.rpc, manifest))
         try:
             reply = self.rpc.call(self.rpc.sandboxes.CreateSandbox, request)
         except SandyardError:

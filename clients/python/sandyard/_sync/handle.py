@@ -1,8 +1,10 @@
 # Generated from ../_async/handle.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
 """What the parts of a sandbox's handle share."""
 
 from sandyard._fields import enum_word
 from sandyard._sync.transport import Transport
+from sandyard.v1 import file_service_pb2_grpc as file_stubs
 from sandyard.v1 import sandbox_pb2
 from sandyard.v1.sandbox_service_pb2 import GetSandboxRequest
 
@@ -35,6 +37,11 @@ class Handle:
     def state(self) -> str:
         """As last seen: `running`, `stopped`, `failed`, `deleted`, or a step between such as `stopping`."""
         return enum_word(sandbox_pb2.SandboxState, self.info.state)
+
+    @property
+    def _files(self) -> "file_stubs.FileServiceStub":
+        stub: file_stubs.FileServiceStub = self._rpc.stub(file_stubs.FileServiceStub)
+        return stub
 
     def refresh(self) -> sandbox_pb2.Sandbox:
         reply = self._rpc.call(self._rpc.sandboxes.GetSandbox, GetSandboxRequest(sandbox=self.id))

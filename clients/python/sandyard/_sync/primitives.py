@@ -1,5 +1,8 @@
 """All that differs between the two clients, in its blocking form. Its twin has the same names."""
 
+from __future__ import annotations
+
+import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -17,6 +20,7 @@ P = ParamSpec("P")
 Channel: TypeAlias = grpc.Channel
 UnaryMethod: TypeAlias = "grpc.UnaryUnaryMultiCallable[Request, Reply]"
 StreamMethod: TypeAlias = "grpc.UnaryStreamMultiCallable[Request, Reply]"
+DuplexMethod: TypeAlias = "grpc.StreamStreamMultiCallable[Request, Reply]"
 #: Content to send: all of it, a binary file, or its pieces.
 Source: TypeAlias = bytes | bytearray | memoryview | str | Readable | Iterable[bytes]
 
@@ -44,6 +48,44 @@ class Replies(Generic[Reply]):
         self._call.cancel()
 
 
+class Duplex(Replies[Reply], Generic[Request, Reply]):
+    """A call that streams both ways. Only `read` reports its failure."""
+
+    def __init__(self, method: DuplexMethod[Request, Reply], endpoint: Endpoint) -> None:
+        self._changed = threading.Condition()
+        self._waiting: list[Request] = []
+        self._ended = False
+        call = method(self._requests(), metadata=endpoint.metadata)
+        super().__init__(call)
+        if not call.add_callback(self.end):
+            self.end()
+
+    def send(self, request: Request) -> bool:
+        """Waits for room. Returns False if the call has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or not self._waiting)
+            if self._ended:
+                return False
+            self._waiting.append(request)
+            self._changed.notify_all()
+            return True
+
+    def end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def _requests(self) -> Generator[Request, None, None]:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ended or self._waiting)
+                if not self._waiting:
+                    return
+                request = self._waiting.pop()
+                self._changed.notify_all()
+            yield request
+
+
 class Background:
     """Work that goes on beside the caller's. It must not raise."""
 
@@ -65,6 +107,20 @@ def shielded(work: Callable[[], None]) -> None:
 
 def run_blocking(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     return function(*args, **kwargs)
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    # Not every system wakes `accept` when the listener is shut down.
+    listener.settimeout(1)
+    return listener.accept()[0]
+
+
+def receive(connection: socket.socket, size: int) -> bytes:
+    return connection.recv(size)
+
+
+def send_all(connection: socket.socket, data: bytes) -> None:
+    connection.sendall(data)
 
 
 def pieces(source: Source) -> Generator[bytes, None, None]:

@@ -1,4 +1,5 @@
 # Generated from ../_async/process.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
 """A command in a sandbox."""
 
 import time

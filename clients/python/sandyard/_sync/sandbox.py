@@ -1,4 +1,5 @@
 # Generated from ../_async/sandbox.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
 """A handle on one sandbox."""
 
 from collections.abc import Generator, Iterable, Mapping
@@ -8,13 +9,16 @@ from typing import Self
 from sandyard._fields import Seconds, build, duration, several
 from sandyard._spec import make_network
 from sandyard._sync.commands import Commands
+from sandyard._sync.edits import Edits
+from sandyard._sync.ports import Ports
+from sandyard._sync.transfers import Transfers
 from sandyard.errors import NotFound
 from sandyard.v1 import sandbox_pb2
 from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.network_pb2 import NetworkPolicy
 
 
-class Sandbox(Commands):
+class Sandbox(Commands, Transfers, Edits, Ports):
     """A sandbox. Leaving a `with` block deletes it only if this handle made it."""
 
     def update(

@@ -1,4 +1,5 @@
 # Generated from ../_async/transport.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
 """Calls to one server, with its token, retries and typed errors."""
 
 from __future__ import annotations
@@ -8,11 +9,14 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
 from sandyard._endpoint import Endpoint
 from sandyard._grpc import grpc
 from sandyard._retry import Allowance, Patience
 from sandyard._sync import primitives
-from sandyard._sync.primitives import Channel, Replies, StreamMethod, UnaryMethod
+from sandyard._sync.primitives import Channel, DuplexMethod, Replies, StreamMethod, UnaryMethod
 from sandyard.errors import FailedPrecondition, SandyardError
 from sandyard.v1 import sandbox_service_pb2_grpc
 
@@ -74,6 +78,14 @@ class Transport:
         if (kind, urgent) not in self._stubs:
             self._stubs[kind, urgent] = kind(self._channel(urgent))
         return self._stubs[kind, urgent]
+
+    def duplex(self, method: MethodDescriptor) -> DuplexMethod[Any, Any]:
+        """Opens a client stream as one that goes both ways, which is the same on the wire."""
+        return self.channel.stream_stream(
+            f"/{method.containing_service.full_name}/{method.name}",
+            lambda request: request.SerializeToString(),
+            GetMessageClass(method.output_type).FromString,
+        )
 
     def allowance(self, *, repeatable: bool = True) -> Allowance:
         patience, self._next_patience = self._next_patience, self._patience

@@ -25,6 +25,7 @@ Options, before or after the command:
 def main() -> NoReturn:
     # gRPC would write its own account of each failed handshake between the command's output.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    _fill_closed_descriptors()
     try:
         code = _dispatch(sys.argv[1:])
         if sys.stdout:
@@ -35,6 +36,13 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 141
     sys.exit(code)
+
+
+def _fill_closed_descriptors() -> None:
+    """After `>&-`, the connection to the server would otherwise become stdout."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -13,10 +14,12 @@ from sandyard.cli.output import note
 from sandyard.errors import SandyardError
 
 _PASS_ON_EXIT_CODES = ("run", "exec", "attach")
+_ARGUMENTS_BEFORE_COMMAND = {"run": 0, "exec": 1}
 
 
 def run_command(name: str, module: str, leading: list[str], arguments: list[str]) -> int:
     failed = SANDYARD_FAILED if name in _PASS_ON_EXIT_CODES else FAILED
+    warnings.showwarning = lambda message, *_, **__: note(str(message))
     try:
         command = _load(name, module)
         # Options from before the command's name belong to the subcommand, if there is one.
@@ -27,6 +30,8 @@ def run_command(name: str, module: str, leading: list[str], arguments: list[str]
                 arguments = [default, *arguments]
             split = 1
         words = [*arguments[:split], *leading, *arguments[split:]] if arguments or not split else ["--help"]
+        if name in _ARGUMENTS_BEFORE_COMMAND:
+            words = _mark_command(words, command, _ARGUMENTS_BEFORE_COMMAND[name])
         with command.make_context(f"sandyard {name}", words, help_option_names=["-h", "--help"]) as context:
             command.invoke(context)
     except typer.Exit as stop:
@@ -51,6 +56,25 @@ def run_command(name: str, module: str, leading: list[str], arguments: list[str]
         note(f"internal error: {error!r}. SANDYARD_DEBUG=1 shows where.")
         return failed
     return 0
+
+
+def _mark_command(words: list[str], command: Any, arguments: int) -> list[str]:
+    """Adds a missing `--`, so that in `exec ID grep -i x` the flag is grep's."""
+    valued = {
+        flag for option in command.params if not getattr(option, "is_flag", True) for flag in option.opts
+    }
+    index = 0
+    while index < len(words) and (word := words[index]) != "--":
+        if word.startswith("--"):
+            index += word in valued
+        elif word.startswith("-"):
+            # In a bundle such as `-itw DIR`, the first flag that takes a value takes the rest, or the next word.
+            taking = [at for at, letter in enumerate(word) if f"-{letter}" in valued]
+            index += taking[:1] == [len(word) - 1]
+        elif (arguments := arguments - 1) < 0:
+            return [*words[:index], "--", *words[index:]]
+        index += 1
+    return words
 
 
 def _load(name: str, module: str) -> Any:

@@ -7,15 +7,19 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
     from google.protobuf.timestamp_pb2 import Timestamp
+
+    from sandyard.v1.file_service_pb2 import TreeSummary
+
+M = TypeVar("M", bound="Message")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids.")]
@@ -71,6 +75,26 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     print(format_table(headers, rows))
 
 
+def print_listing(
+    items: Sequence[M], columns: Mapping[str, Callable[[M], object]], *, as_json: bool, quiet: bool = False
+) -> None:
+    """A table, JSON, or with `quiet` only the first column."""
+    if as_json:
+        print_json(items)
+    elif quiet:
+        for item in items:
+            print(next(iter(columns.values()))(item))
+    else:
+        print_table(list(columns), [[cell(item) for cell in columns.values()] for item in items])
+
+
+def note_skipped(summary: TreeSummary) -> None:
+    for skipped in summary.skipped:
+        note(f"left out {skipped.path}: {skipped.reason}")
+    if (more := summary.skipped_count - len(summary.skipped)) > 0:
+        note(f"left out {more} more")
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
@@ -91,6 +115,10 @@ def when(moment: Timestamp) -> str:
         return ""
     ahead = moment.seconds + moment.nanos / 1e9 - time.time()
     return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
+
+
+def moment(at: Timestamp) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at.seconds))
 
 
 def pairs_text(pairs: Iterable[tuple[str, str]]) -> str:

@@ -23,6 +23,20 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "start": ("sandboxes", "Start a stopped sandbox"),
         "rm": ("sandboxes", "Delete sandboxes"),
     },
+    "Files": {
+        "cp": ("copy", "Copy files and folders in or out"),
+        "apply": ("edits", "Apply a manifest"),
+        "patch": ("edits", "Apply a V4A patch"),
+        "watch": ("edits", "Print changes to files"),
+        "workspace": ("workspace", "List and delete named workspaces"),
+        "image": ("image", "Pull, load, list and remove images"),
+    },
+    "Network": {
+        "expose": ("ports", "Reach a sandbox's port"),
+        "ports": ("ports", "List a sandbox's exposed ports"),
+        "unexpose": ("ports", "Revoke an exposed port"),
+        "secret": ("secret", "Store, list and delete secrets"),
+    },
     "Agents": {
         "agent": ("agent", "Deploy A2A agents and talk to them"),
         "mcp": ("mcp", "Serve sandbox tools to an MCP client over stdio"),

@@ -1,0 +1,64 @@
+"""Ways in to a port on a sandbox's loopback."""
+
+import socket
+from collections.abc import Callable
+from typing import Literal
+
+from sandyard._async import primitives
+from sandyard._async.handle import AsyncHandle
+from sandyard._async.tunnel import AsyncForward, AsyncTunnel, open_tunnel
+from sandyard._fields import Seconds, build, duration, enum_value, new_id
+from sandyard.errors import InvalidArgument
+from sandyard.v1 import port_pb2
+
+
+class AsyncPorts(AsyncHandle):
+    async def expose(
+        self, port: int, kind: Literal["http", "tcp"] = "http", *, ttl: Seconds | None = None
+    ) -> port_pb2.Exposure:
+        """Has the server offer a port: at a `url` that holds a token, or an `address` on its own loopback."""
+        request = build(
+            port_pb2.ExposePortRequest,
+            sandbox=self.id,
+            port=port,
+            kind=enum_value(port_pb2.ExposureKind, kind, "kind"),
+            ttl=duration(ttl, "ttl"),
+            request_id=new_id(),
+        )
+        return (await self._rpc.call(self._rpc.sandboxes.ExposePort, request)).exposure
+
+    async def exposures(self) -> list[port_pb2.Exposure]:
+        request = port_pb2.ListPortsRequest(sandbox=self.id)
+        return list((await self._rpc.call(self._rpc.sandboxes.ListPorts, request)).exposures)
+
+    async def revoke(self, exposure_id: str) -> None:
+        """Ends an exposure and cuts its connections."""
+        request = build(port_pb2.RevokePortRequest, sandbox=self.id, exposure_id=exposure_id)
+        await self._rpc.call(self._rpc.sandboxes.RevokePort, request)
+
+    async def connect(self, port: int) -> AsyncTunnel:
+        """Opens one connection to a port."""
+        return await open_tunnel(self._rpc, self._port(port))
+
+    async def forward(
+        self,
+        port: int,
+        *,
+        local_port: int = 0,
+        local_host: str = "127.0.0.1",
+        on_error: Callable[[Exception], object] | None = None,
+    ) -> AsyncForward:
+        """Listens on the caller's machine until closed. `on_error` hears of connections that failed."""
+        target = self._port(port)
+        if not 0 <= local_port < 65536:
+            raise InvalidArgument.at("local_port", "must be from 0 to 65,535")
+        family = socket.AF_INET6 if ":" in local_host else socket.AF_INET
+        listener = await primitives.run_blocking(
+            socket.create_server, (local_host, local_port), family=family
+        )
+        return AsyncForward(self._rpc, target, listener, on_error)
+
+    def _port(self, port: int) -> port_pb2.TunnelPortRequest.Open:
+        if not 0 < port < 65536:
+            raise InvalidArgument.at("port", "must be from 1 to 65,535")
+        return port_pb2.TunnelPortRequest.Open(sandbox=self.id, port=port)

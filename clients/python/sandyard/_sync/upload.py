@@ -1,0 +1,98 @@
+# Generated from ../_async/upload.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
+"""Sends content of any size: a header, then data, then a commit with the size."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from sandyard._grpc import grpc
+from sandyard._local_files import regular_size
+from sandyard._paths import LocalPath
+from sandyard._sources import Progress, file_pieces
+from sandyard._sync import primitives
+from sandyard._sync.primitives import Duplex, DuplexMethod, Source
+from sandyard._sync.transport import Transport
+from sandyard.errors import Unavailable
+
+Request = TypeVar("Request", bound=Message)
+Reply = TypeVar("Reply", bound=Message)
+
+
+@dataclass
+class Upload(Generic[Request, Reply]):
+    rpc: Transport
+    method: DuplexMethod[Request, Reply]
+    header: Request
+    #: Whether the server answers the header before it takes data.
+    acknowledged: bool = True
+    progress: Progress | None = None
+    total: int | None = None
+
+    def send(self, open_source: Callable[[], Source], *, repeatable: bool) -> Reply:
+        """Returns the last reply. A `repeatable` upload starts over after a drop, with a new source."""
+        allowance = self.rpc.allowance(repeatable=repeatable)
+        while True:
+            call = Duplex(self.method, self.rpc.endpoint)
+            try:
+                call.send(self.header)
+                if self.acknowledged:
+                    call.read()
+                return self._transfer(call, open_source())
+            except grpc.RpcError as failure:
+                self.rpc.recover(allowance, failure)
+            finally:
+                call.cancel()
+
+    def send_archive(self, archive: LocalPath | Source) -> Reply:
+        """`send` for the path of a local file, or for its content."""
+        if not isinstance(archive, str | os.PathLike):
+            return self.send(lambda: archive, repeatable=isinstance(archive, bytes))
+        self.total = primitives.run_blocking(regular_size, archive)
+        return self.send(lambda: file_pieces(archive), repeatable=self.total is not None)
+
+    def _transfer(self, call: Duplex[Request, Reply], source: Source) -> Reply:
+        replies: list[Reply] = []
+        failures: list[Exception] = []
+
+        def listen() -> None:
+            try:
+                while (reply := call.read()) is not None:
+                    if _kind(reply) != "heartbeat":
+                        replies[:] = [reply]
+            except Exception as failure:
+                failures.append(failure)
+
+        message: Any = type(self.header)
+        listener = primitives.Background(listen)
+        try:
+            size = 0
+            with closing(primitives.pieces(source)) as pieces:
+                for piece in pieces:
+                    halted = failures or (replies and _kind(replies[0]) == "halt")
+                    if halted or not call.send(message(data=piece)):
+                        break
+                    size += len(piece)
+                    if self.progress:
+                        self.progress(size, self.total)
+                else:
+                    call.send(message(commit={"size": size}))
+            call.end()
+            listener.join()
+        finally:
+            listener.cancel()
+        if failures:
+            raise failures[0]
+        if not replies or _kind(replies[0]) in ("halt", "ready"):
+            raise Unavailable("the upload ended with no result")
+        return replies[0]
+
+
+def _kind(reply: Message) -> str | None:
+    return reply.WhichOneof("event") if "event" in reply.DESCRIPTOR.oneofs_by_name else None

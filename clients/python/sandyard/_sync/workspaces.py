@@ -1,0 +1,29 @@
+# Generated from ../_async/workspaces.py by `make generate`. Do not edit.
+# ruff: noqa: C4, SIM, UP028, RUF100
+"""Named workspaces: folders that outlive sandboxes."""
+
+from __future__ import annotations
+
+import builtins
+
+from sandyard._fields import build
+from sandyard._sync.transport import Transport
+from sandyard.v1 import file_service_pb2 as service
+from sandyard.v1 import file_service_pb2_grpc as stubs
+from sandyard.v1.workspace_pb2 import NamedWorkspace
+
+
+class Workspaces:
+    """One is made on first use, by `create(workspace={"name": ...})` or a mount."""
+
+    def __init__(self, rpc: Transport) -> None:
+        self._rpc = rpc
+        self._stub: stubs.FileServiceStub = rpc.stub(stubs.FileServiceStub)
+
+    def list(self) -> builtins.list[NamedWorkspace]:
+        pages = self._rpc.pages(self._stub.ListWorkspaces, service.ListWorkspacesRequest(page_size=1000))
+        return [workspace for page in pages for workspace in page.workspaces]
+
+    def delete(self, name: str, *, missing_ok: bool = False) -> None:
+        request = build(service.DeleteWorkspaceRequest, name=name, missing_ok=missing_ok)
+        self._rpc.call(self._stub.DeleteWorkspace, request, repeatable=missing_ok)

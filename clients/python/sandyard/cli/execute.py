@@ -1,0 +1,158 @@
+"""`sandyard run`, `exec` and `attach`."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from sandyard.cli import terminal, values
+from sandyard.cli.connection import connect, connect_or_embed
+from sandyard.cli.creating import showing_progress
+from sandyard.cli.options import Cwd, Env, SandboxArgument, SandboxFlags, User, with_sandbox_flags
+from sandyard.errors import InvalidArgument, SandyardError
+
+if TYPE_CHECKING:
+    from sandyard import CommandOptions, Sandbox
+
+app = typer.Typer()
+
+Words = Annotated[list[str], Argument(metavar="-- COMMAND...", help="A program and its arguments.")]
+Interactive = Annotated[
+    bool, Option("--interactive", "-i", help="Pass on a terminal's input. A pipe's or file's always is.")
+]
+NoStdin = Annotated[bool, Option("--no-stdin", "-n", help="Give the command no input.")]
+Tty = Annotated[bool, Option("--tty", "-t", help="Run the command on a terminal.")]
+Shell = Annotated[bool, Option("--shell", "-c", help="COMMAND is one script for `sh -c`.")]
+Timeout = Annotated[str | None, Option(metavar="TIME", help="Kill it after this long, and exit with 124.")]
+
+_LEASE_SECONDS = 3600
+
+
+@app.command()
+@with_sandbox_flags
+def run(
+    flags: SandboxFlags,
+    command: Words,
+    interactive: Interactive = False,
+    no_stdin: NoStdin = False,
+    tty: Tty = False,
+    shell: Shell = False,
+    timeout: Timeout = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="The config of an embedded server.")] = None,
+) -> None:
+    """Run a command in a throw-away sandbox. With no server running, an embedded one serves it."""
+    from sandyard._spec import make_spec
+
+    line, options = _command(command, shell, tty, timeout)
+    spec = make_spec(flags.options())
+    leased = flags.ttl is None and flags.profile is None
+    # Here the caller is the operator, so what it asks to mount is allowed.
+    roots = [mount.host_path for mount in spec.mounts if mount.host_path]
+    overrides = {"workspace": {"host_roots": roots}} if roots else {}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    with connect_or_embed(config, overrides) as yard:
+        with showing_progress(yard, flags.image):
+            box = yard.create(spec=spec, manifest=flags.manifest)
+        with box, _renewing(box, leased):
+            code = _converse(box, line, options, _takes_stdin(interactive, no_stdin))
+    raise typer.Exit(code)
+
+
+@app.command("exec")
+def exec_(
+    sandbox: SandboxArgument,
+    command: Words,
+    interactive: Interactive = False,
+    no_stdin: NoStdin = False,
+    tty: Tty = False,
+    shell: Shell = False,
+    timeout: Timeout = None,
+    detach: Annotated[
+        bool, Option("--detach", "-d", help="Print the command's id and leave it running.")
+    ] = False,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+) -> None:
+    """Run a command in a sandbox, and exit with its code."""
+    line, options = _command(command, shell, tty, timeout)
+    options["env"] = {**(options.get("env") or {}), **values.variables(env)}
+    options["cwd"], options["user"] = cwd, user
+    with connect() as yard:
+        box = yard.get(sandbox)
+        if not detach:
+            raise typer.Exit(_converse(box, line, options, _takes_stdin(interactive, no_stdin)))
+        process = box.spawn(line, keep_stdin_open=interactive, **options)
+        if process.pid is None and (result := process.wait()).outcome == "failed_to_start":
+            raise typer.Exit(terminal.exit_code(result))
+        print(process.id)
+
+
+@app.command()
+def attach(
+    sandbox: SandboxArgument,
+    process: Annotated[str, Argument(metavar="PROCESS", help="An id from `exec -d` or `ps`.")] = "main",
+) -> None:
+    """Print a command's output from its start, and exit with its code. Ctrl-C leaves it running."""
+    with connect() as yard, yard.get(sandbox).attach(process) as attached:
+        for chunk in attached:
+            terminal.print_chunk(chunk)
+        raise typer.Exit(terminal.exit_code(attached.wait()))
+
+
+def _command(
+    words: list[str], shell: bool, tty: bool, timeout: str | None
+) -> "tuple[str | list[str], CommandOptions]":
+    if shell and len(words) != 1:
+        raise InvalidArgument.at("--shell", "takes the script as one argument; put it in quotes")
+    options: CommandOptions = {"timeout": values.duration(timeout, "--timeout")}
+    if tty:
+        options["terminal"] = terminal.window_size()
+        options["env"] = {"TERM": os.environ.get("TERM", "xterm")}
+    return words[0] if shell else words, options
+
+
+def _takes_stdin(interactive: bool, no_stdin: bool) -> bool:
+    return not no_stdin and (interactive or terminal.stdin_is_redirected())
+
+
+def _converse(box: "Sandbox", line: str | list[str], options: "CommandOptions", takes_stdin: bool) -> int:
+    on_terminal = "terminal" in options
+    if takes_stdin:
+        terminal.widen_stdin()
+    with (
+        terminal.raw_terminal(on_terminal and takes_stdin),
+        box.spawn(line, stdin=terminal.read_stdin() if takes_stdin else None, **options) as process,
+        terminal.passing_signals(process, terminal=on_terminal),
+    ):
+        for chunk in process:
+            terminal.print_chunk(chunk)
+        result = process.wait()
+    return terminal.exit_code(result)
+
+
+@contextmanager
+def _renewing(box: "Sandbox", wanted: bool) -> Iterator[None]:
+    """Keeps a sandbox past its default lifetime, which still ends it if this process is killed."""
+    done = threading.Event()
+    lifetime = box.info.spec.ttl.ToSeconds() or _LEASE_SECONDS
+
+    def renew() -> None:
+        while not done.wait(lifetime / 4):
+            with suppress(SandyardError):
+                box.update(ttl=lifetime)
+
+    if wanted:
+        threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
