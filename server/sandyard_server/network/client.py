@@ -16,7 +16,7 @@ from sandyard_server.tasks import Tasks
 
 @asynccontextmanager
 async def session(connection: Connection, port: int) -> AsyncIterator[aiohttp.ClientSession]:
-    """Every request goes to that port, whatever its URL names. It has no timeout, and raises what `dial` does."""
+    """Every request goes to that port, whatever its URL. It has no timeout, and raises what `dial` does."""
     tasks = Tasks()
     try:
         async with aiohttp.ClientSession(

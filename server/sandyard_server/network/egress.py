@@ -63,7 +63,7 @@ class Egress(Feature):
         return f"http://{name}.{_RESERVED_DOMAIN}", gateway.credentials[0].placeholder.decode()
 
     async def grant(self, live: Live, name: str) -> None:
-        """Lets a sandbox reach an offered service whatever its policy, until withdrawn. A repeat is harmless."""
+        """Lets a sandbox reach an offered service whatever its policy. A repeat is harmless."""
         if name not in self._services:
             raise NotFound(f"the server offers no service `{name}`")
         await self._remember(live.sandbox.id, name)

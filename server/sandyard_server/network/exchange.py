@@ -44,7 +44,7 @@ async def _relay_request(client: Peer, server: Peer) -> None:
                 await server.send(event)
         with suppress(OSError):
             await server.send(h11.EndOfMessage())
-        if client.state.their_state is not h11.MIGHT_SWITCH_PROTOCOL:
+        if client.state.their_state in (h11.DONE, h11.MUST_CLOSE):
             if not (early := await client.stream.read()):
                 await asyncio.sleep(_HALF_CLOSED_SECONDS)
                 raise ConnectionAbortedError

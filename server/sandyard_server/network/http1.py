@@ -11,8 +11,8 @@ from sandyard_server.network.streams import Stream
 MAX_HEAD = 64 * 1024
 Headers = list[tuple[bytes, bytes]]
 
-_HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer upgrade".split()
+_HOP_BY_HOP = frozenset({b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"}) | frozenset(
+    {b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"}
 )
 #: `Connection: content-length` must not change where a message ends.
 _ESSENTIAL = frozenset({b"host", b"content-length", b"transfer-encoding"})
@@ -58,13 +58,14 @@ class Peer:
         return self.stream
 
     async def refuse(self, status: int, message: str) -> None:
-        """Answers with an error if no answer has begun. Clients show a failed CONNECT's reason, not its body."""
+        """Answers with an error, unless an answer has begun."""
         if self.state.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             await self.stream.write(refusal(status, message))
             await self.stream.linger()
 
 
 def refusal(status: int, message: str) -> bytes:
+    """The message is in the status line too, since clients show no body of a failed CONNECT."""
     text = "".join(letter if " " <= letter <= "~" else "?" for letter in f"sandyard: {message}")
     return (
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase} ({text})\r\nContent-Type: text/plain\r\n"

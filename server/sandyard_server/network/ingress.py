@@ -39,7 +39,7 @@ class Ingress:
         self._routes[prefix] = handler
 
     def token(self, subject: str) -> str:
-        """Unguessable, and the same for a subject as long as the server keeps its key. It is stored nowhere."""
+        """Unguessable, stored nowhere, and the same for as long as the server keeps its key."""
         return b32encode(self._vault.derive(f"ingress token {subject}")[:20]).decode().lower()
 
     async def start(self) -> str:

@@ -83,18 +83,20 @@ class Ports(Feature):
         ingress.mount(PREFIX, self._serve_http)
         ingress.fallback = self._serve_http
 
-    async def open(self) -> None:
+    async def load(self) -> None:
         query = "SELECT tenant, request_id, record FROM exposures ORDER BY rowid"
         for tenant, request_id, record in await self._store.read(lambda db: db.execute(query).fetchall()):
-            port = OpenPort(Exposure.FromString(record), tenant, request_id)
-            address = port.exposure.address
-            if port.exposure.kind == EXPOSURE_KIND_TCP:
+            self._index(OpenPort(Exposure.FromString(record), tenant, request_id))
+
+    async def resume(self) -> None:
+        """Listens again after a server restart, once the sandboxes can be reached."""
+        if self._by_token:
+            await self.ingress.start()
+        for port in [port for ports in self._by_sandbox.values() for port in ports.values()]:
+            if (address := port.exposure.address) and port.current:
                 await self._listen(port)
                 if port.exposure.address != address:
                     await self._save(port)
-            self._index(port)
-        if self._by_token:
-            await self.ingress.start()
 
     async def close(self) -> None:
         for ports in list(self._by_sandbox.values()):

@@ -78,7 +78,8 @@ class Proxy:
             return
         async with self._answering(client):
             if request.method != b"CONNECT":
-                return await Requests(self.routes, session, client, by_url).serve(request)
+                await Requests(self.routes, session, client, by_url).serve(request)
+                return
             destination = parse_destination(request.target, None, Protocol.ANY)
             server = await self._connect(session, destination)
             await stream.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -89,7 +90,8 @@ class Proxy:
             async with asyncio.timeout(self._settings.header_timeout):
                 tls = await hello.begins_with_tls(client)
             if not tls:
-                return await self._serve_http(session, client, None, port, Protocol.HTTP)
+                await self._serve_http(session, client, None, port, Protocol.HTTP)
+                return
             async with self._alerting(client):
                 host = await self._server_name(client)
                 if host is None:
@@ -116,7 +118,8 @@ class Proxy:
                 with suppress(EOFError):
                     await self._inspect(session, client, destination, Protocol.OTHER)
 
-            return await splice(client, server, inspect)
+            await splice(client, server, inspect)
+            return
         async with asyncio.timeout(self._settings.header_timeout):
             tls = await self._inspect(session, client, destination, Protocol.HTTP)
         if not tls:

@@ -104,7 +104,7 @@ class Authority:
         extensions = [
             (x509.BasicConstraints(ca=False, path_length=None), True),
             (x509.SubjectAlternativeName(names), False),
-            (x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), False),
+            (x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH]), False),
         ]
         now = datetime.now(UTC)
         subject = x509.Name.from_rfc4514_string("O=Sandyard egress")
