@@ -26,7 +26,7 @@ async def run(sandboxes: Sandboxes, caller: Caller, request: RunRequest) -> RunR
     if request.WhichOneof("target") == "sandbox":
         return await _collect(sandboxes, caller, request.sandbox, process_id, request)
 
-    create = CreateSandboxRequest(spec=request.spec, request_id=f"run {process_id}")
+    create = CreateSandboxRequest(spec=request.spec, request_id=process_id)
     if not create.spec.HasField("idle_timeout"):
         create.spec.idle_timeout.seconds = _ORPHAN_IDLE_SECONDS
     needed = request.command.timeout.seconds + _ORPHAN_IDLE_SECONDS
