@@ -1,0 +1,1 @@
+"""Where a sandbox's workspace comes from, and the storage that is attached to it."""
