@@ -31,9 +31,12 @@ def derive(source: Path, target: Path) -> str:
     text = source.read_text()
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
-    # Lint findings belong to the source, which is checked.
-    text = f"# Generated from ../_async/{source.name} by `make generate`. Do not edit.\n# ruff: noqa: C4, SIM, UP028, RUF100\n{text}"
-    return ruff("format", ruff("check --fix-only --select I,F811,UP034", text, target), target)
+    text = f"# Generated from ../_async/{source.name} by `make generate`. Do not edit.\n{text}"
+    return ruff(
+        "format",
+        ruff("check --fix-only --unsafe-fixes --select I,F811,UP034,UP028,C416", text, target),
+        target,
+    )
 
 
 def main() -> None:

@@ -33,7 +33,10 @@ class Replacement:
     def write(self, data: bytes) -> None:
         self._file.write(data)
 
-    def commit(self) -> None:
+    def commit(self, *, durably: bool = False) -> None:
+        if durably and self._draft:
+            self._file.flush()
+            os.fsync(self._file.fileno())
         self._file.close()
         if self._draft:
             os.replace(self._draft, self._path)

@@ -48,7 +48,8 @@ class SandboxOptions(TypedDict, total=False):
     network: str | int | NetworkPolicy | None
     allow: Iterable[str] | None
     secrets: Iterable[str | SecretUse | Mapping[str, Any]] | None
-    workspace: Workspace | Mapping[str, Any] | None
+    #: A string is the name of a workspace that outlives the sandbox.
+    workspace: str | Workspace | Mapping[str, Any] | None
     #: Strings are `SOURCE:TARGET[:ro|rw]`, as on the command line.
     mounts: Iterable[str | Mount | Mapping[str, Any]] | None
     #: Folders beside the workspace that file calls may reach: `{"/tmp": "rw", "/etc": "ro"}`.
@@ -108,10 +109,7 @@ def _storage(options: SandboxOptions) -> dict[str, Any]:
     from sandyard import manifest
 
     return {
-        "mounts": [
-            manifest.parse_mount(one) if isinstance(one, str) else manifest.mount(one)
-            for one in several(mounts)
-        ],
+        "mounts": [manifest.mount(one) for one in several(mounts)],
         "workspace": None if workspace is None else manifest.workspace(workspace),
         "path_policy": None if policy is None else manifest.path_policy(policy),
     }

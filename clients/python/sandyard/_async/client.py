@@ -6,10 +6,12 @@ from contextlib import aclosing
 from typing import Self, Unpack
 
 from sandyard._async import primitives
+from sandyard._async.admin import AsyncAdmin
 from sandyard._async.edits import ManifestSource, stage_manifest
 from sandyard._async.images import AsyncImages
 from sandyard._async.sandbox import AsyncSandbox
 from sandyard._async.secrets import AsyncSecrets
+from sandyard._async.snapshots import AsyncSnapshots
 from sandyard._async.transport import AsyncTransport
 from sandyard._async.workspaces import AsyncWorkspaces
 from sandyard._command import CommandLine
@@ -51,6 +53,14 @@ class AsyncClient:
     @property
     def address(self) -> str:
         return self.rpc.endpoint.address
+
+    @property
+    def admin(self) -> AsyncAdmin:
+        return AsyncAdmin(self.rpc)
+
+    @property
+    def snapshots(self) -> AsyncSnapshots:
+        return AsyncSnapshots(self.rpc)
 
     @property
     def images(self) -> AsyncImages:

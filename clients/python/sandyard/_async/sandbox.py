@@ -1,6 +1,7 @@
 """A handle on one sandbox."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping
+import warnings
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Self
 
@@ -8,11 +9,13 @@ from sandyard._async.commands import AsyncCommands
 from sandyard._async.edits import AsyncEdits
 from sandyard._async.ports import AsyncPorts
 from sandyard._async.transfers import AsyncTransfers
-from sandyard._fields import Seconds, build, duration, several
+from sandyard._fields import Seconds, build, duration, enum_value, new_id, several
 from sandyard._spec import make_network
 from sandyard.errors import NotFound
 from sandyard.v1 import sandbox_pb2
 from sandyard.v1 import sandbox_service_pb2 as service
+from sandyard.v1 import snapshot_service_pb2 as snapshots
+from sandyard.v1 import snapshot_service_pb2_grpc as snapshot_stubs
 from sandyard.v1.network_pb2 import NetworkPolicy
 
 
@@ -52,6 +55,57 @@ class AsyncSandbox(AsyncCommands, AsyncTransfers, AsyncEdits, AsyncPorts):
         """Ends every process and removes the files. `force` gives up writes that cannot reach a bucket."""
         request = service.DeleteSandboxRequest(sandbox=self.id, force=force)
         self.info = (await self._rpc.call(self._rpc.urgent.DeleteSandbox, request)).sandbox
+
+    async def snapshot(
+        self,
+        *,
+        scope: str | int | None = None,
+        labels: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+    ) -> snapshots.Snapshot:
+        """Saves the files, and warns of any that it cannot. `scope` is `workspace` or `filesystem`."""
+        request = build(
+            snapshots.CreateSnapshotRequest,
+            sandbox=self.id,
+            scope=enum_value(snapshots.SnapshotScope, scope, "scope"),
+            labels=labels,
+            request_id=request_id or new_id(),
+        )
+        saved = (await self._rpc.call(self._snapshots.CreateSnapshot, request)).snapshot
+        _warn_of_skipped(saved.skipped, saved.skipped_count)
+        return saved
+
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        scope: str | int | None = None,
+        labels: Mapping[str, str] | None = None,
+        ttl: Seconds | None = None,
+        share_mounts: bool = False,
+        request_id: str | None = None,
+    ) -> list[Self]:
+        """Makes independent copies of the files as they are now, each in a running sandbox."""
+        if count == 0:
+            return []  # The protocol takes zero for one.
+        request = build(
+            snapshots.ForkSandboxRequest,
+            sandbox=self.id,
+            count=count,
+            scope=enum_value(snapshots.SnapshotScope, scope, "scope"),
+            labels=labels,
+            ttl=duration(ttl, "ttl"),
+            share_mounts=share_mounts,
+            request_id=request_id or new_id(),
+        )
+        reply = await self._rpc.call(self._snapshots.ForkSandbox, request)
+        _warn_of_skipped(reply.skipped, len(reply.skipped))
+        return [type(self)(self._rpc, info, owned=True) for info in reply.sandboxes]
+
+    @property
+    def _snapshots(self) -> "snapshot_stubs.SnapshotServiceAsyncStub":
+        stub: snapshot_stubs.SnapshotServiceAsyncStub = self._rpc.stub(snapshot_stubs.SnapshotServiceStub)
+        return stub
 
     async def stats(self) -> sandbox_pb2.SandboxStats:
         request = service.GetSandboxStatsRequest(sandbox=self.id)
@@ -105,3 +159,11 @@ class AsyncSandbox(AsyncCommands, AsyncTransfers, AsyncEdits, AsyncPorts):
             await self._rpc.clean_up(
                 self._rpc.urgent.DeleteSandbox, service.DeleteSandboxRequest(sandbox=self.id)
             )
+
+
+def _warn_of_skipped(skipped: Sequence[str], count: int) -> None:
+    if skipped:
+        more = [f"and {count - len(skipped)} more"] if count > len(skipped) else []
+        warnings.warn(
+            "\n  ".join(["these could not be saved:", *skipped, *more]), RuntimeWarning, stacklevel=3
+        )

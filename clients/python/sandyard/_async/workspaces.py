@@ -12,7 +12,7 @@ from sandyard.v1.workspace_pb2 import NamedWorkspace
 
 
 class AsyncWorkspaces:
-    """One is made on first use, by `create(workspace={"name": ...})` or a mount."""
+    """One is made on first use, by `create(workspace=NAME)` or a mount."""
 
     def __init__(self, rpc: AsyncTransport) -> None:
         self._rpc = rpc

@@ -1,5 +1,4 @@
 # Generated from ../_async/client.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """The way in to a server."""
 
 import builtins
@@ -14,10 +13,12 @@ from sandyard._results import Result
 from sandyard._run import make_run, python_command, result_of_run
 from sandyard._spec import SandboxOptions, make_spec
 from sandyard._sync import primitives
+from sandyard._sync.admin import Admin
 from sandyard._sync.edits import ManifestSource, stage_manifest
 from sandyard._sync.images import Images
 from sandyard._sync.sandbox import Sandbox
 from sandyard._sync.secrets import Secrets
+from sandyard._sync.snapshots import Snapshots
 from sandyard._sync.transport import Transport
 from sandyard._sync.workspaces import Workspaces
 from sandyard.errors import SandboxNotRunning, SandyardError
@@ -53,6 +54,14 @@ class Client:
     @property
     def address(self) -> str:
         return self.rpc.endpoint.address
+
+    @property
+    def admin(self) -> Admin:
+        return Admin(self.rpc)
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return Snapshots(self.rpc)
 
     @property
     def images(self) -> Images:

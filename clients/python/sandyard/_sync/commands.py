@@ -1,5 +1,4 @@
 # Generated from ../_async/commands.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Runs commands in a sandbox."""
 
 import warnings

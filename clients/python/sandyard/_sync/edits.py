@@ -1,5 +1,4 @@
 # Generated from ../_async/edits.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Changes many of a sandbox's files at once, all or nothing."""
 
 import os

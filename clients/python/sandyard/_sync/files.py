@@ -1,5 +1,4 @@
 # Generated from ../_async/files.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Reads and changes a sandbox's files, as a shell run by `user` would."""
 
 from collections.abc import Generator
@@ -23,7 +22,7 @@ class Files(Handle):
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None
     ) -> bytes:
         pieces = self.stream_file(path, offset=offset, length=length, user=user)
-        return b"".join([piece for piece in pieces])
+        return b"".join(list(pieces))
 
     def stream_file(
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None

@@ -1,5 +1,4 @@
 # Generated from ../_async/handle.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """What the parts of a sandbox's handle share."""
 
 from sandyard._fields import enum_word

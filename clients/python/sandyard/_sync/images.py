@@ -1,5 +1,4 @@
 # Generated from ../_async/images.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """The OCI images that the server keeps."""
 
 from __future__ import annotations

@@ -1,5 +1,4 @@
 # Generated from ../_async/output.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Reads a command's events across as many connections as it takes."""
 
 import time

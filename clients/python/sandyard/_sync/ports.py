@@ -1,5 +1,4 @@
 # Generated from ../_async/ports.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Ways in to a port on a sandbox's loopback."""
 
 import socket

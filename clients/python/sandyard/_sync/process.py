@@ -1,5 +1,4 @@
 # Generated from ../_async/process.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """A command in a sandbox."""
 
 import time

@@ -1,5 +1,4 @@
 # Generated from ../_async/secrets.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """The tenant's secrets. Values go in and never come back."""
 
 from __future__ import annotations

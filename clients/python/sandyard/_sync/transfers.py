@@ -1,5 +1,4 @@
 # Generated from ../_async/transfers.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Moves files and folders between the caller's machine and a sandbox, with flat memory."""
 
 import os

@@ -1,5 +1,4 @@
 # Generated from ../_async/transport.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Calls to one server, with its token, retries and typed errors."""
 
 from __future__ import annotations

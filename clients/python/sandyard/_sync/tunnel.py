@@ -1,5 +1,4 @@
 # Generated from ../_async/tunnel.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """TCP connections to a sandbox's loopback, carried by the server's own port."""
 
 import logging

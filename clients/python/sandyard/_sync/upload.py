@@ -1,5 +1,4 @@
 # Generated from ../_async/upload.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Sends content of any size: a header, then data, then a commit with the size."""
 
 from __future__ import annotations

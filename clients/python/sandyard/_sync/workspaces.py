@@ -1,5 +1,4 @@
 # Generated from ../_async/workspaces.py by `make generate`. Do not edit.
-# ruff: noqa: C4, SIM, UP028, RUF100
 """Named workspaces: folders that outlive sandboxes."""
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ from sandyard.v1.workspace_pb2 import NamedWorkspace
 
 
 class Workspaces:
-    """One is made on first use, by `create(workspace={"name": ...})` or a mount."""
+    """One is made on first use, by `create(workspace=NAME)` or a mount."""
 
     def __init__(self, rpc: Transport) -> None:
         self._rpc = rpc

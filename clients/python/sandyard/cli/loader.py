@@ -68,7 +68,7 @@ def _mark_command(words: list[str], command: Any, arguments: int) -> list[str]:
         if word.startswith("--"):
             index += word in valued
         elif word.startswith("-"):
-            # In a bundle such as `-itw DIR`, the first flag that takes a value takes the rest, or the next word.
+            # In a bundle such as `-itw DIR`, a flag with a value takes the rest, or the next word.
             taking = [at for at, letter in enumerate(word) if f"-{letter}" in valued]
             index += taking[:1] == [len(word) - 1]
         elif (arguments := arguments - 1) < 0:

@@ -11,7 +11,7 @@ from typer import Option
 
 from sandyard.cli import output, terminal, values
 from sandyard.cli.connection import connect
-from sandyard.cli.options import SandboxArgument
+from sandyard.cli.options import OnlyLabels, SandboxArgument
 from sandyard.cli.output import AsJson
 from sandyard.errors import SandyardError
 
@@ -52,9 +52,7 @@ def logs(
 
 @app.command()
 def top(
-    label: Annotated[
-        list[str] | None, Option("--label", "-l", metavar="KEY=VALUE", help="Only these.")
-    ] = None,
+    label: OnlyLabels = None,
     interval: Annotated[float, Option(min=0.1, max=3600, metavar="SECONDS", help="Between readings.")] = 1,
     once: Annotated[bool, Option("--once", help="Print one table, as it does into a pipe.")] = False,
     as_json: AsJson = False,

@@ -40,6 +40,11 @@ Labels = Annotated[Texts, _basic("--label -l", "KEY=VALUE", "A label. May be rep
 Ttl = Annotated[Text, _limit("--ttl", "TIME", "Delete it after this long, such as 90, 10m or 2h.")]
 Allow = Annotated[Texts, _reach("--allow", "HOST", "A host, *.domain or CIDR range that it may reach.")]
 Network = Annotated[Text, _reach("--network", "MODE", "none, allowlist or open.")]
+OnlyLabels = Annotated[Texts, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Only those with it.")]
+Scope = Annotated[
+    Text, typer.Option("--scope", metavar="SCOPE", help="workspace, or filesystem where there is that.")
+]
+Tenant = Annotated[Text, typer.Option(metavar="NAME", help="The tenant that is meant.")]
 
 
 @dataclasses.dataclass
@@ -105,7 +110,7 @@ class SandboxFlags:
             "network": self.network,
             "secrets": [values.secret_use(text) for text in self.secret or ()],
             "mounts": self.mount,
-            "workspace": {"name": self.workspace} if self.workspace is not None else None,
+            "workspace": self.workspace,
             "path_policy": dict(map(_grant, self.grant)) if self.grant else None,
             "provider": self.provider,
             "isolation": values.words(self.isolation),

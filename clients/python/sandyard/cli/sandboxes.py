@@ -13,9 +13,11 @@ from sandyard.cli.options import (
     Allow,
     Labels,
     Network,
+    OnlyLabels,
     SandboxArgument,
     SandboxArguments,
     SandboxFlags,
+    Scope,
     Ttl,
     with_sandbox_flags,
 )
@@ -45,9 +47,7 @@ def create(
 
 @app.command()
 def ls(
-    label: Annotated[
-        list[str] | None, Option("--label", "-l", metavar="KEY=VALUE", help="Only these.")
-    ] = None,
+    label: OnlyLabels = None,
     state: Annotated[list[str] | None, Option("--state", metavar="STATE", help="Such as running.")] = None,
     everything: Annotated[bool, Option("--all", "-a", help="Deleted ones too.")] = False,
     quiet: Quiet = False,
@@ -147,3 +147,25 @@ def rm(
     """End every process and remove the files."""
     with connect() as yard:
         for_each(sandboxes, lambda name: yard.get(name).delete(force=force))
+
+
+@app.command()
+def fork(
+    sandbox: SandboxArgument,
+    copies: Annotated[
+        int | None, Argument(metavar="[COUNT]", min=1, help="How many; one by default.")
+    ] = None,
+    count: Annotated[int, Option("--count", "-n", min=1, metavar="COUNT", help="The same.")] = 1,
+    scope: Scope = None,
+    label: Labels = None,
+    ttl: Ttl = None,
+    share_mounts: Annotated[bool, Option("--share-mounts", help="Give them its writable mounts.")] = False,
+) -> None:
+    """Make independent copies of a sandbox's files, and print their ids."""
+    labels, lifetime = values.pairs(label, "--label"), values.duration(ttl, "--ttl")
+    with connect() as yard:
+        box = yard.get(sandbox)
+        for copy in box.fork(
+            copies or count, scope=scope, labels=labels, ttl=lifetime, share_mounts=share_mounts
+        ):
+            print(copy.id)

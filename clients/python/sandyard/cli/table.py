@@ -29,6 +29,8 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "patch": ("edits", "Apply a V4A patch"),
         "watch": ("edits", "Print changes to files"),
         "workspace": ("workspace", "List and delete named workspaces"),
+        "snapshot": ("snapshot", "Save a sandbox's files; list, export and import snapshots"),
+        "fork": ("sandboxes", "Make copies of a sandbox"),
         "image": ("image", "Pull, load, list and remove images"),
     },
     "Network": {
@@ -45,5 +47,11 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "serve": ("serve", "Run the server"),
         "doctor": ("doctor", "Say what can be enforced here, and how to fix what cannot"),
         "providers": ("doctor", "List the providers and their capabilities"),
+        "token": ("token", "Make, list and revoke tokens"),
+        "audit": ("operate", "List who changed what"),
+        "pool": ("pool", "Keep sandboxes ready"),
+        "reap": ("operate", "Show what the reaper would remove"),
+        "backup": ("operate", "Copy the server's state to a file"),
+        "restore": ("operate", "Fill a state folder from a backup"),
     },
 }

@@ -8,7 +8,7 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ _INSIST_SECONDS = 2
 
 
 def stdin_is_redirected() -> bool:
-    """Whether input comes from a pipe, a file or a device such as /dev/zero, and so is meant for the command."""
+    """Whether input comes from anything but a terminal or /dev/null, and so is meant for the command."""
     found = os.fstat(0)
     is_null = stat.S_ISCHR(found.st_mode) and found.st_rdev == os.stat(os.devnull).st_rdev
     return not is_null and not os.isatty(0)
@@ -47,6 +47,13 @@ def file_or_stdin(file: str) -> str | Iterator[bytes]:
     if file == "-" and os.isatty(0):
         raise InvalidArgument("name a file, or pipe one in")
     return read_stdin() if file == "-" else file
+
+
+def write_archive(pieces: Iterable[bytes]) -> None:
+    if os.isatty(1):
+        raise InvalidArgument("an archive is not for a terminal; name a file, or redirect the output")
+    for piece in pieces:
+        write_all(1, piece)
 
 
 def widen_stdin() -> None:
