@@ -59,6 +59,10 @@ class ImageStore:
         self._pulls: dict[Reference, _Pull] = {}
         self._pull_slots = asyncio.Semaphore(_MAX_ACTIVE_PULLS)
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._background)
+
     async def open(self) -> None:
         await asyncio.to_thread(self._load)
         period = min(600, max(1, self.settings.keep_unused_days * _DAY / 4 or 600))
