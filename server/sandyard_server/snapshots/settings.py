@@ -1,13 +1,12 @@
 """The `[snapshots]` table of the config file."""
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import PositiveInt
 
+from sandyard_server.settings import Section
 from sandyard_server.workspace.tar import TreeLimits
 
 
-class SnapshotSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class SnapshotSettings(Section):
     #: How many snapshots one tenant may keep.
     max_count: PositiveInt = 10_000
     #: What a tenant's workspace snapshots may take up together.

@@ -98,7 +98,7 @@ class Snapshot(_message.Message):
     """The provider that ran that sandbox."""
     image: _builtins.str
     """That sandbox's image. A sandbox made from the snapshot takes this, and that sandbox's `user`, `cwd`
-    and `env`, wherever its own spec is silent.
+    and `env`, wherever its own spec is silent. With another image it takes only `env`.
     """
     size_bytes: _builtins.int
     """With WORKSPACE, the size of its export."""
@@ -606,7 +606,7 @@ class ForkSandboxRequest(_message.Message):
     scope: Global___SnapshotScope.ValueType
     """How much to copy."""
     request_id: _builtins.str
-    """Makes a retry safe. At most 128 bytes, kept as long as the copies' records."""
+    """Makes a retry safe. At most 128 bytes, kept for at least 24 hours."""
     share_mounts: _builtins.bool
     """Lets the copies have the sandbox's writable mounts, in which they see each other's changes."""
     @_builtins.property

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from errno import EINVAL, ENOENT
 from pathlib import Path
 
 from sandyard.errors import ProviderError
@@ -51,27 +52,24 @@ class Cgroups:
             oom_events=self._file(sandbox_id, events) if "memory" in self.parents else "",
         )
 
-    def _settings(self, sandbox_id: str, limits: Limits) -> list[tuple[str, str, bool]]:
-        values: list[tuple[str, object, bool]] = []
+    def _settings(self, sandbox_id: str, limits: Limits) -> list[tuple[str, str, int]]:
+        values: list[tuple[str, int, int]] = []
         if limits.HasField("memory_mib"):
+            # The files for swap are missing where the kernel does not count it.
             size = limits.memory_mib << 20
             if self.version == 1:
-                values += [
-                    ("memory.limit_in_bytes", size, False),
-                    ("memory.memsw.limit_in_bytes", size, True),
-                ]
+                values += [("memory.limit_in_bytes", size, 0), ("memory.memsw.limit_in_bytes", size, ENOENT)]
             else:
-                values += [("memory.max", size, False), ("memory.swap.max", 0, True)]
+                values += [("memory.max", size, 0), ("memory.swap.max", 0, ENOENT)]
         if limits.HasField("cpus"):
+            # Version 1 refuses a quota above the server's own, and that tighter one then holds.
             quota = round(limits.cpus * _PERIOD_MICROSECONDS)
-            values.append(("cpu.cfs_quota_us" if self.version == 1 else "cpu.max", quota, False))
+            values.append(("cpu.cfs_quota_us", quota, EINVAL) if self.version == 1 else ("cpu.max", quota, 0))
         if limits.HasField("processes"):
-            values.append(("pids.max", limits.processes, False))
-        settings = [(self._file(sandbox_id, name), str(value), optional) for name, value, optional in values]
+            values.append(("pids.max", limits.processes, 0))
+        settings = [(self._file(sandbox_id, name), str(value), harmless) for name, value, harmless in values]
         if "pids" in self.parents:
-            settings.append(
-                (f"{self._path('pids', sandbox_id, 'guest')}/pids.max", str(_GUEST_PROCESSES), False)
-            )
+            settings.append((f"{self._path('pids', sandbox_id, 'guest')}/pids.max", str(_GUEST_PROCESSES), 0))
         return settings
 
     def stats(self, sandbox_id: str) -> SandboxStats:

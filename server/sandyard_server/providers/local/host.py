@@ -9,7 +9,7 @@ from sandyard_server.providers.guest import guest_binary
 from sandyard_server.providers.local.cgroups import Cgroups, find_cgroups
 from sandyard_server.providers.local.identity import Identity, load_identity
 from sandyard_server.providers.local.roots import HostRoot, make_frame, make_host_root
-from sandyard_server.providers.local.seccomp import compile_filter
+from sandyard_server.providers.local.seccomp import compile_filters
 
 SANDBOXES, SNAPSHOTS, LAYERS, SEEDS = "sandboxes", "snapshots", "layers", "seeds"
 
@@ -20,12 +20,12 @@ class Host:
     cgroups: Cgroups
     root: HostRoot
     guest: Path
-    seccomp: bytes
+    seccomp: tuple[bytes, bytes]
 
 
 def set_up_host(state: Path, private: Path, cgroup_name: str, cgroup_below: str | None) -> Host:
     """`private` is the server's whole state folder. This blocks."""
-    guest, seccomp = guest_binary(), compile_filter()
+    guest, seccomp = guest_binary(), compile_filters()
     # The files below carry a sandbox's set-id bits, so no other user of the host may reach them.
     state.chmod(0o700)
     identity = load_identity(state / "identity")

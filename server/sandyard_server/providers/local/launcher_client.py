@@ -27,7 +27,7 @@ class LauncherDied(ProviderError):
 
 
 class LauncherClient:
-    def __init__(self, state: Path, identity: Identity, guest: Path, seccomp: bytes) -> None:
+    def __init__(self, state: Path, identity: Identity, guest: Path, seccomp: tuple[bytes, bytes]) -> None:
         self._state = state
         self._identity = identity
         uid_map, gid_map = identity.launcher_maps()

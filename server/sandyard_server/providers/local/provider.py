@@ -17,6 +17,7 @@ from sandyard_server.providers.local.host import SANDBOXES, set_up_host
 from sandyard_server.providers.local.options import LocalOptions
 from sandyard_server.providers.local.runtime import TRIAL, Runtime
 from sandyard_server.providers.provider import Launch, Placement, Provider, ProviderContext
+from sandyard_server.settings import parse_table
 from sandyard_server.tasks import wait_for_result
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ T = TypeVar("T")
 class LocalProvider(Provider):
     def __init__(self, context: ProviderContext) -> None:
         super().__init__(context)
-        self._options = LocalOptions.model_validate(context.options)
+        self._options = parse_table(f"providers.{context.name}", LocalOptions, context.options)
         self._state = context.state_dir.resolve()
         self.images = ImageStore(self._state / "images", self._options.images, context.tasks, self._map_ids)
         self._opened: Runtime | None = None
@@ -95,9 +96,6 @@ class LocalProvider(Provider):
 
     async def create(self, launch: Launch) -> Placement:
         runtime, sandbox_id = self._runtime, launch.sandbox.id
-        if launch.sandbox.generation > 1:
-            # It is being made anew because some of its files are gone. The rest must not be in the way.
-            await self.delete(sandbox_id)
         origin = await runtime.storage.provide(launch)
         placement = await self._to_the_end(sandbox_id, runtime.launch(launch, origin, fresh=True))
         await runtime.storage.release_seed(sandbox_id)

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from typing import Any
 
 from sandyard.errors import ProviderError
 
@@ -54,49 +55,62 @@ shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv ms
 mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """
 
-# Anything else looks as if the kernel lacked it, so that programs fall back. These say that they are forbidden.
+# Anything else looks as if the kernel lacked it, so that programs fall back. These say EPERM.
 _FORBIDDEN = """
-mount umount2 pivot_root setns open_by_handle_at bpf perf_event_open userfaultfd add_key keyctl request_key
-init_module finit_module delete_module kexec_load reboot swapon swapoff syslog acct sethostname setdomainname
-settimeofday clock_settime mbind get_mempolicy set_mempolicy
+open_by_handle_at bpf perf_event_open userfaultfd add_key keyctl request_key mbind get_mempolicy set_mempolicy
+init_module finit_module delete_module kexec_load reboot swapon swapoff syslog acct setdomainname
+settimeofday clock_settime
 """
 
+# The launcher's own calls, which it may make and a sandbox may not. It also has clone3 and all of unshare.
+_LAUNCHER_ONLY = "mount umount2 pivot_root setns sethostname open_tree move_mount mount_setattr"
+
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16, 17)  # The last two are netlink and packet.
-_NAMESPACE_FLAGS = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
+_NAMESPACE_FLAGS = (0x80, 0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
 # Linux, 32-bit Linux, an old version number with each, and a query.
 _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
 
 
-def compile_filter() -> bytes:
-    """Returns a BPF program for this machine's architecture. Calls of another one, such as i386, fail."""
+def compile_filters() -> tuple[bytes, bytes]:
+    """Returns the allowlist that the launcher loads, and the filter with which a sandbox narrows it.
+
+    Both are for this machine's architecture. Calls of another one, such as i386, fail.
+    """
     try:
         import pyseccomp as seccomp
     except (ImportError, RuntimeError, OSError) as error:
         raise ProviderError(
-            f"libseccomp cannot be loaded ({error}); install libseccomp2 or libseccomp"
+            f"libseccomp cannot be loaded ({error}); install your system's package"
         ) from error
 
-    program = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS))
-    program.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.ERRNO(errno.ENOSYS))
-    forbid = seccomp.ERRNO(errno.EPERM)
-    for action, names in ((seccomp.ALLOW, _ALLOWED), (forbid, _FORBIDDEN)):
+    allow, absent, forbid = seccomp.ALLOW, seccomp.ERRNO(errno.ENOSYS), seccomp.ERRNO(errno.EPERM)
+    wide, narrow = seccomp.SyscallFilter(absent), seccomp.SyscallFilter(allow)
+    for action, names in ((allow, _ALLOWED), (forbid, _FORBIDDEN)):
         for name in names.split():
             if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:
-                program.add_rule(action, name)
-    # clone3 stays out, since a filter cannot read its flags.
-    for name in ("clone", "unshare"):
-        program.add_rule(
-            seccomp.ALLOW, name, seccomp.Arg(0, seccomp.MASKED_EQ, sum(_NAMESPACE_FLAGS) | 0x80, 0)
-        )
-        for flag in _NAMESPACE_FLAGS:
-            program.add_rule(forbid, name, seccomp.Arg(0, seccomp.MASKED_EQ, flag, flag))
+                wide.add_rule(action, name)
     for family in _FAMILIES:
-        program.add_rule(seccomp.ALLOW, "socket", seccomp.Arg(0, seccomp.EQ, family))
-    program.add_rule(seccomp.ALLOW, "socketpair", seccomp.Arg(0, seccomp.EQ, socket.AF_UNIX))
+        wide.add_rule(allow, "socket", seccomp.Arg(0, seccomp.EQ, family))
+    wide.add_rule(allow, "socketpair", seccomp.Arg(0, seccomp.EQ, socket.AF_UNIX))
     for personality in _PERSONALITIES:
-        program.add_rule(seccomp.ALLOW, "personality", seccomp.Arg(0, seccomp.EQ, personality))
+        wide.add_rule(allow, "personality", seccomp.Arg(0, seccomp.EQ, personality))
 
-    with open(os.memfd_create("seccomp"), "w+b") as file:
-        program.export_bpf(file)
-        file.seek(0)
-        return file.read()
+    for name in _LAUNCHER_ONLY.split():
+        wide.add_rule(allow, name)
+        narrow.add_rule(forbid, name)
+    for name in ("clone", "unshare"):
+        wide.add_rule(allow, name)
+        for flag in _NAMESPACE_FLAGS:
+            narrow.add_rule(forbid, name, seccomp.Arg(0, seccomp.MASKED_EQ, flag, flag))
+    # A filter cannot read its flags, so programs are sent back to clone.
+    wide.add_rule(allow, "clone3")
+    narrow.add_rule(absent, "clone3")
+
+    def export(program: Any) -> bytes:
+        program.set_attr(seccomp.Attr.ACT_BADARCH, absent)
+        with open(os.memfd_create("seccomp"), "w+b") as file:
+            program.export_bpf(file)
+            file.seek(0)
+            return file.read()
+
+    return export(wide), export(narrow)

@@ -18,7 +18,7 @@ HOSTNAME = "sandbox"
 # NET_BIND_SERVICE, NET_RAW, SYS_CHROOT, AUDIT_WRITE and SETFCAP.
 _KEPT = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31)
 _DROPPED = [each for each in range(int(linux.read("/proc/sys/kernel/cap_last_cap")) + 1) if each not in _KEPT]
-_CAPBSET_DROP, _NO_NEW_PRIVS = 24, 38
+_CAPBSET_DROP = 24
 _SET_INTERFACE_FLAGS = 0x8914
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -150,5 +150,4 @@ def _confine(setup: Setup) -> None:
     for capability in _DROPPED:
         linux.prctl(_CAPBSET_DROP, capability)
     linux.set_capabilities(sum(1 << capability for capability in _KEPT))
-    linux.prctl(_NO_NEW_PRIVS, 1)
-    linux.load_seccomp(setup["seccomp"])
+    linux.load_seccomp(setup["seccomp"][1])

@@ -100,11 +100,11 @@ def _make_cgroups(cgroups: Cgroups) -> None:
             os.mkdir(folder)
         except FileNotFoundError:
             os.makedirs(folder)
-    for path, value, optional in cgroups["settings"]:
+    for path, value, harmless in cgroups["settings"]:
         try:
             linux.write(path, value)
-        except FileNotFoundError:
-            if not optional:
+        except OSError as error:
+            if error.errno != harmless:
                 raise
 
 

@@ -17,7 +17,7 @@ from . import linux, saving, trees
 from .launch import Launcher
 from .plan import OK, Refusal, Setup
 
-_SET_CHILD_SUBREAPER = 36
+_SET_CHILD_SUBREAPER, _NO_NEW_PRIVS = 36, 38
 
 
 def main() -> None:
@@ -39,6 +39,9 @@ def main() -> None:
         return
     setup: Setup = marshal.loads(first)
     _prepare_process()
+    # Every sandbox inherits both.
+    linux.prctl(_NO_NEW_PRIVS, 1)
+    linux.load_seccomp(setup["seccomp"][0])
     launcher = Launcher(setup, _finish)
     jobs: dict[str, Callable[..., object]] = {
         "launch": launcher.launch,

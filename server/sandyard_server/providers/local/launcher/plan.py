@@ -22,7 +22,8 @@ class Setup(TypedDict):
     #: Sandbox root, likewise.
     owner: tuple[int, int]
     guest: str
-    seccomp: bytes
+    #: The launcher loads the first filter, which is slow to load, once. Each sandbox adds the short second.
+    seccomp: tuple[bytes, bytes]
 
 
 class Tree(TypedDict):
@@ -39,8 +40,8 @@ class Tree(TypedDict):
 
 class Cgroups(TypedDict):
     folders: list[str]
-    #: Files, their values, and whether the kernel may lack the file.
-    settings: list[tuple[str, str, bool]]
+    #: Files, their values, and the number of an error that does no harm, or zero.
+    settings: list[tuple[str, str, int]]
     #: Version 2: the guest's folder.
     start_in: str
     #: Version 1: the guest's `tasks` files.

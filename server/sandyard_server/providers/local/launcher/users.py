@@ -45,7 +45,7 @@ def resolve(root: int, user: str) -> tuple[int, int]:
         raise Refusal("user", f"the sandbox's /etc/passwd has no user {name}")
     uid = int(entry[2]) if entry else int(name) if name.isdigit() else 0
     if not group:
-        return uid, int(entry[3]) if entry and entry[3].isdigit() else uid
+        return uid, int(entry[3]) if entry and entry[3].isdigit() else 0
     if group.isdigit():
         return uid, int(group)
     entry = _find(root, "etc/group", group, 0)
