@@ -1,1 +1,1 @@
-apt_install docker.io runsc busybox-static iproute2 mmdebstrap
+apt_install docker.io runsc busybox-static iproute2 mmdebstrap btrfs-progs e2fsprogs
