@@ -2,7 +2,9 @@
 
 #include "address.h"
 #include "command.h"
+#include "job.h"
 #include "keep.h"
+#include "ports.h"
 #include "user.h"
 
 #include <sys/prctl.h>
@@ -46,13 +48,36 @@ static Handler *handler_of(uint8_t type) {
     case ASK_SIGNAL: return serve_signal;
     case ASK_RESIZE: return serve_resize;
     case ASK_PROCESSES: return serve_processes;
+    case ASK_DIAL: return serve_dial;
+    case ASK_LISTEN: return serve_listen;
+    case ASK_ACCEPT: return serve_accept;
+    case ASK_UNLISTEN: return serve_unlisten;
+    default: return NULL;
+    }
+}
+
+static Job *job_of(uint8_t type) {
+    switch (type) {
+    case ASK_READ: return job_read;
+    case ASK_WRITE: return job_write;
+    case ASK_STAT: return job_stat;
+    case ASK_LIST: return job_list;
+    case ASK_MAKE_DIR: return job_make_dir;
+    case ASK_MOVE: return job_move;
+    case ASK_REMOVE: return job_remove;
+    case ASK_SET_ATTRIBUTES: return job_set_attributes;
+    case ASK_READ_TREE: return job_read_tree;
+    case ASK_WRITE_TREE: return job_write_tree;
+    case ASK_WATCH: return job_watch;
     default: return NULL;
     }
 }
 
 static void dispatch(Peer *peer, Fields *fields) {
     Handler *handler = handler_of(header_type(peer->request.header));
+    Job *job = job_of(header_type(peer->request.header));
     if (handler) handler(peer, fields);
+    else if (job) job_start(peer, fields, job);
     else peer_fail(peer, ERROR_UNSUPPORTED, "this sandbox's guest is too old for that; stop and start it");
 }
 

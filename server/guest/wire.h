@@ -22,6 +22,7 @@ typedef enum {
     ASK_DIAL = 32,
     ASK_LISTEN = 33,
     ASK_ACCEPT = 34,
+    ASK_UNLISTEN = 35,
     ASK_READ = 48,
     ASK_WRITE = 49,
     ASK_STAT = 50,

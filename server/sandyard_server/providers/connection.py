@@ -81,7 +81,7 @@ class TreeEntry:
 class Listener(ABC):
     @abstractmethod
     async def close(self) -> None:
-        """Stops accepting, and ends the connections that are open."""
+        """Frees the port, and ends the connections that are open."""
 
 
 class Connection(ABC):
@@ -193,7 +193,7 @@ class Connection(ABC):
         _lacking("egress")
 
     async def close(self) -> None:  # noqa: B027
-        """Ends every open call and listener."""
+        """Ends every open call, with GuestError, and every listener. Their ports stay bound."""
 
 
 def _lacking(what: str) -> NoReturn:

@@ -207,4 +207,4 @@ class GuestConnection(Connection):
             if not writer.is_closing():
                 writer.transport.abort()
         for listener in list(self._listeners):
-            await listener.close()
+            await listener.abandon()

@@ -1,6 +1,7 @@
 """Connections to and from a sandbox's loopback."""
 
 import asyncio
+import contextlib
 import ipaddress
 from collections.abc import Awaitable, Callable
 
@@ -17,6 +18,7 @@ log = structlog.get_logger()
 #: The guest keeps to the same number, but is not trusted to.
 _MAX_CALLERS = 1024
 _FIRST_RETRY, _SLOWEST_RETRY = 0.05, 5.0
+_RELEASE_SECONDS = 5.0
 
 
 async def open_streams(channels: Channels, ask: Ask, request: bytes) -> Streams:
@@ -61,6 +63,7 @@ class GuestListener(Listener):
         self._registry = registry
         self._tasks = Tasks()
         self._callers = 0
+        self._ticket = 0
         self._channel: Channel | None = None
 
     async def start(self) -> None:
@@ -68,6 +71,14 @@ class GuestListener(Listener):
         self._registry.add(self)
 
     async def close(self) -> None:
+        await self.abandon()
+        # A guest that cannot be reached has most likely ended, and its ports with it.
+        with contextlib.suppress(SandyardError, TimeoutError):
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await self._channels.call(Ask.UNLISTEN, U64.pack(self._ticket))
+
+    async def abandon(self) -> None:
+        """Stops serving, and leaves the port bound."""
         self._registry.discard(self)
         await self._tasks.close()
         if self._channel is not None:
@@ -76,7 +87,7 @@ class GuestListener(Listener):
     async def _bind(self) -> Channel:
         channel = self._channel = await self._channels.open(Ask.LISTEN, self._request)
         try:
-            await channel.expect(Frame.DONE, patient=False)
+            self._ticket = Fields(await channel.expect(Frame.DONE, patient=False)).number(U64)
         except BaseException:
             channel.close()
             raise

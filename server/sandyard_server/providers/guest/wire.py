@@ -34,6 +34,7 @@ class Ask(IntEnum):
     DIAL = 32
     LISTEN = 33
     ACCEPT = 34
+    UNLISTEN = 35
     READ = 48
     WRITE = 49
     STAT = 50
