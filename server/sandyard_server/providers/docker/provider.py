@@ -252,7 +252,7 @@ class DockerProvider(Provider):
     async def _engine_problem(self, findings: Findings) -> str | None:
         name = self._options.engine_image
         if not name:
-            return f"set providers.{self.context.name}.engine_image, such as to docker:dind-rootless"
+            return f"set providers.{self.context.name}.engine_image to an image with a rootless dockerd"
         if self._options.isolation != "container":
             return "a sidecar cannot share the network of a sandbox that has its own kernel"
         try:
