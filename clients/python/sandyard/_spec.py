@@ -65,7 +65,7 @@ _AS_GIVEN = (
 
 def make_spec(options: SandboxOptions) -> SandboxSpec:
     check_keywords(options, SandboxOptions.__annotations__)
-    get = options.get
+    get: Any = options.get
     limits = build(Limits, **{name: get(name) for name in ("cpus", "memory_mib", "processes", "disk_mib")})
     selection = build(
         Selection,
@@ -119,7 +119,9 @@ def make_network(
     network: str | int | NetworkPolicy | None, allow: Iterable[str] | None
 ) -> NetworkPolicy | None:
     if isinstance(network, NetworkPolicy):
-        return build(NetworkPolicy, mode=network.mode, allow=[*network.allow, *several(allow)])
+        return NetworkPolicy.FromString(
+            network.SerializeToString() + build(NetworkPolicy, allow=several(allow)).SerializeToString()
+        )
     if network is None and allow is None:
         return None
     entries = several(allow)

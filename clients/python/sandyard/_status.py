@@ -1,5 +1,7 @@
 """Turns a failed call back into the error that the server raised."""
 
+from typing import Any
+
 from sandyard import errors
 from sandyard._endpoint import Endpoint
 from sandyard._grpc import grpc
@@ -22,7 +24,8 @@ _NO_CONNECTION = ("failed to connect", "errors resolving", "DNS resolution faile
 
 def sent_by_server(failure: grpc.RpcError) -> SandyardError | None:
     """The server's own error, or None if the failure came from gRPC or from something on the path."""
-    for key, value in failure.trailing_metadata() or ():  # type: ignore[misc, unused-ignore]
+    trailers: Any = failure.trailing_metadata()
+    for key, value in trailers or ():
         if key == "grpc-status-details-bin":
             from google.rpc import error_details_pb2, status_pb2
 

@@ -132,7 +132,7 @@ async def _in_daemon_thread(function: Callable[[], T]) -> T:
 
     def report(settle: Callable[[Any], None], value: object) -> None:
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(lambda: future.done() or settle(value))
+            loop.call_soon_threadsafe(lambda: None if future.done() else settle(value))
 
     def run() -> None:
         try:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperOption
 
+from sandyard.errors import InvalidArgument
 from sandyard.locations import default_address, default_state_dir
 
 if TYPE_CHECKING:
@@ -82,10 +83,12 @@ def connect() -> Client:
 
 @contextmanager
 def connect_or_embed(config_file: Path | None, overrides: dict[str, Any]) -> Iterator[Client]:
-    """The same, but with no address given and no server running, it starts one for this command."""
+    """The same, but it starts a server for this command if given its config, or if none is named or runs."""
     from sandyard import Client
 
-    if given_address() or _is_listening(default_address()):
+    if config_file and given_address():
+        raise InvalidArgument.at("--config", "is for an embedded server, but an address is given")
+    if given_address() or (config_file is None and _is_listening(default_address())):
         with connect() as yard:
             yield yard
         return

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -77,7 +78,7 @@ def _diagnosis(provider: "ProviderInfo") -> str:
     return "\n".join(lines)
 
 
-def _names(numbers: list[int]) -> str:
+def _names(numbers: Iterable[int]) -> str:
     return ", ".join(enum_word(Capability, number) for number in sorted(numbers))
 
 

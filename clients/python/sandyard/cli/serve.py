@@ -22,7 +22,7 @@ def serve(
     ] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     log_level: Annotated[str | None, Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
-    log_format: Annotated[str | None, Option(metavar="FORMAT", help="text or json.")] = None,
+    log_format: Annotated[str | None, Option(metavar="FORMAT", help="auto, console or json.")] = None,
 ) -> None:
     """Run the server. Sandboxes keep running when it stops."""
     from sandyard_server.main import serve
