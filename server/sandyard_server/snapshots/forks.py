@@ -138,7 +138,7 @@ def _spec_of_copies(source: Sandbox, request: pb.ForkSandboxRequest) -> SandboxS
     spec.CopyFrom(source.spec)
     if not request.share_mounts and (shared := _writable_mounts(spec)):
         raise FailedPrecondition(
-            f"the copies would all write to the mount at {shared[0]}; set share_mounts if that is what you want"
+            f"the copies would all write to the mount at {shared[0]}; set share_mounts to allow that"
         )
     # The profile is in the spec already, and may have changed since.
     spec.name = spec.profile = ""

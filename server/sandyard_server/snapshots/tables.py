@@ -24,7 +24,8 @@ def _create(db: Database) -> None:
         """CREATE TABLE snapshots (
             position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL,
             sandbox_id TEXT NOT NULL, state TEXT NOT NULL, request_id TEXT, fingerprint BLOB NOT NULL,
-            size INTEGER NOT NULL DEFAULT 0, labels TEXT NOT NULL, record BLOB NOT NULL, defaults BLOB NOT NULL
+            size INTEGER NOT NULL DEFAULT 0, labels TEXT NOT NULL, record BLOB NOT NULL,
+            defaults BLOB NOT NULL
         )"""
     )
     db.execute("CREATE UNIQUE INDEX snapshots_by_request ON snapshots (tenant, request_id)")
@@ -67,8 +68,8 @@ def usage(db: Database, tenant: str) -> tuple[int, int]:
 def insert(db: Database, saved: Saved, request_id: str) -> None:
     snapshot = saved.snapshot
     db.execute(
-        "INSERT INTO snapshots (id, tenant, sandbox_id, state, request_id, fingerprint, labels, record, defaults)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO snapshots (id, tenant, sandbox_id, state, request_id, fingerprint, labels, record,"
+        " defaults) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [
             *(
                 snapshot.id,

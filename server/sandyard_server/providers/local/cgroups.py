@@ -198,7 +198,7 @@ def _step_aside(home: Path) -> None:
 
 
 def _enable(folder: Path, controller: str) -> bool:
-    # With processes in it, the kernel would accept `pids` and `cpu` by turning the subtree into a threaded one.
+    # With processes in it, the kernel would accept `pids` and `cpu` by making the subtree a threaded one.
     if (folder / "cgroup.type").exists() and (folder / "cgroup.procs").read_text():
         return False
     with suppress(OSError):

@@ -42,8 +42,8 @@ _CONTROLLERS = {
     pb.CAPABILITY_STATS: ("memory", "cpuacct"),
 }
 _SINGLE_UID = (
-    "the server has only its own uid; install newuidmap (package uidmap or shadow-utils), give its user a range "
-    "in /etc/subuid and /etc/subgid, and start it on a new state folder"
+    "the server has only its own uid; install newuidmap (package uidmap or shadow-utils), give its user "
+    "a range in /etc/subuid and /etc/subgid, and start it on a new state folder"
 )
 
 
@@ -72,7 +72,7 @@ def add_capabilities(info: ProviderInfo, identity: Identity, cgroups: Cgroups) -
 
 def _cgroup_advice(cgroups: Cgroups, controller: str) -> str:
     if cgroups.version == 1:
-        return f"the server may not write to its `{controller}` cgroup, and this host has cgroup v1; run it as root"
+        return f"the server may not write to its `{controller}` cgroup (version 1); run it as root"
     scope = "systemd-run --scope" if os.geteuid() == 0 else "systemd-run --user --scope"
     return (
         f"the server has no cgroup of its own with the `{controller}` controller; start it with "
@@ -89,11 +89,11 @@ def explain(error: SandyardError | OSError, state: Path) -> str:
             "itself an overlay, such as ext4, XFS or Btrfs; choose another with --state-dir, or use a volume"
         )
     if "mounting proc" in failure and not _denied_by_apparmor():
-        return f"{failure}. Parts of /proc are masked here; give the container --security-opt systempaths=unconfined"
+        return f"{failure}. A container masks parts of /proc; give it --security-opt systempaths=unconfined"
     if _setting("user/max_user_namespaces") == "0":
         return f"{failure}. User namespaces are turned off; run `sysctl -w user.max_user_namespaces=65536`"
     if os.geteuid() and _setting("kernel/unprivileged_userns_clone") == "0":
-        return f"{failure}. User namespaces are for root only; run `sysctl -w kernel.unprivileged_userns_clone=1`"
+        return f"{failure}. Only root may do that; run `sysctl -w kernel.unprivileged_userns_clone=1`"
     if _denied_by_apparmor():
         return (
             f"{failure}. AppArmor keeps user namespaces from ordinary programs; install the profile in "

@@ -1,4 +1,4 @@
-"""The host's ids that stand for a sandbox's. A state folder keeps its first choice, since its files carry it."""
+"""The host's ids that stand for a sandbox's. A state folder keeps its first choice, as its files do."""
 
 import asyncio
 import json

@@ -92,24 +92,15 @@ class LauncherClient:
 
     async def _send(self, message: bytes) -> int:
         """Returns the pipe that the reply comes from."""
-        while True:
+        for _ in range(3):
             async with self._starting:
                 control = self._control or await self._start()
-            with open(os.memfd_create("request"), "wb", buffering=0) as request:
-                request.write(message)
-                reply, theirs = os.pipe()
-                try:
-                    socket.send_fds(control, [b"?"], [request.fileno(), theirs])
-                except OSError as error:
-                    os.close(reply)
-                    if not isinstance(error, ConnectionError):
-                        raise
-                else:
-                    return reply
-                finally:
-                    os.close(theirs)
-            control.close()
-            self._control = None
+            try:
+                return _post(control, message)
+            except ConnectionError:
+                control.close()
+                self._control = None
+        raise ProviderError("the launcher ends as soon as it starts; see the server's log")
 
     async def _start(self) -> socket.socket:
         await self.close()
@@ -138,6 +129,20 @@ class LauncherClient:
             raise
         self._control = control
         return control
+
+
+def _post(control: socket.socket, message: bytes) -> int:
+    with open(os.memfd_create("request"), "wb", buffering=0) as request:
+        request.write(message)
+        reply, theirs = os.pipe()
+        try:
+            socket.send_fds(control, [b"?"], [request.fileno(), theirs])
+        except OSError:
+            os.close(reply)
+            raise
+        finally:
+            os.close(theirs)
+    return reply
 
 
 def _failure(reply: bytes | bytearray) -> SandyardError:

@@ -39,8 +39,8 @@ setgid setregid setresgid setfsgid setgroups capget capset
 kill tkill tgkill pause sigaltstack rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn
 rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo
 
-time times gettimeofday clock_getres clock_gettime clock_nanosleep nanosleep alarm getitimer setitimer adjtimex
-timer_create timer_delete timer_getoverrun timer_gettime timer_settime
+time times gettimeofday clock_getres clock_gettime clock_nanosleep nanosleep alarm getitimer setitimer
+adjtimex timer_create timer_delete timer_getoverrun timer_gettime timer_settime
 timerfd_create timerfd_gettime timerfd_settime
 
 uname sysinfo getrandom getcpu getrusage getrlimit setrlimit prlimit64 getpriority setpriority

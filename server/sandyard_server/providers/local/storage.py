@@ -114,7 +114,7 @@ class Storage:
         await self._release(sandbox_id)
 
     async def save(self, sandbox_id: str, snapshot_id: str, exclude: Sequence[str]) -> list[str]:
-        """The snapshot exists from the moment that its origin file does, which is after everything is on disk."""
+        """A snapshot exists once its origin file does, which is after everything else is on disk."""
         origin = await self.reopen(sandbox_id)
         layer, seed = f"{LAYERS}/{snapshot_id}", seed_path(snapshot_id)
         merged = origin.layers if len(origin.layers) >= MAX_SAVED_LAYERS else []

@@ -60,17 +60,18 @@ def _swap(id_map: str, on_disk: int, inside: int) -> str:
 def attach(root: int, tree: Tree, copy: int, owner: tuple[int, int]) -> None:
     try:
         target = make_path(root, tree["target"], owner, folder=stat.S_ISDIR(os.fstat(copy).st_mode))
-        found = os.fstat(target)
-        if os.path.samestat(found, os.fstat(root)) or found.st_dev in (
-            os.stat("proc", dir_fd=root).st_dev,
-            os.stat("sys", dir_fd=root).st_dev if os.path.ismount("sys") else None,
-        ):
-            raise OSError(errno.EPERM, "it leads to /, /proc or /sys")
+        if tree["requested"] and _is_reserved(root, os.fstat(target)):
+            raise OSError(errno.EPERM, "it leads to /, /proc or /dev")
         linux.attach_tree(copy, target)
     except OSError as error:
         if not tree["requested"]:
             raise
         raise Refusal("mounts", f"cannot mount at {tree['target']}: {error.strerror}") from None
+
+
+def _is_reserved(root: int, target: os.stat_result) -> bool:
+    kernel_folders = (os.stat(name, dir_fd=root).st_dev for name in ("proc", "dev"))
+    return os.path.samestat(target, os.fstat(root)) or target.st_dev in kernel_folders
 
 
 def make_path(root: int, path: str, owner: tuple[int, int], *, folder: bool = True) -> int:

@@ -28,7 +28,7 @@ class Launcher:
             self._may_mount = False
 
     def launch(self, plan: Plan, reply: int) -> None:
-        """Process 1 sends the reply. It gets past its gate only once it is on record, so none is ever lost."""
+        """Process 1 sends the reply. It passes its gate only once it is on record, so none is lost."""
         with ExitStack() as opened:
 
             def own(descriptor: int) -> int:
@@ -96,7 +96,7 @@ def _make_cgroups(cgroups: Cgroups) -> None:
         try:
             os.mkdir(folder)
         except FileExistsError:
-            os.rmdir(folder)
+            linux.remove_cgroup(folder)
             os.mkdir(folder)
         except FileNotFoundError:
             os.makedirs(folder)

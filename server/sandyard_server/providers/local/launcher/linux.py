@@ -1,9 +1,11 @@
 """System calls that Python lacks. Those made by number have the same one on every architecture."""
 
 import ctypes
+import errno
 import os
 import signal
 import struct
+import time
 
 NEWNS, NEWCGROUP, NEWUTS, NEWIPC = 0x20000, 0x2000000, 0x4000000, 0x8000000
 NEWUSER, NEWPID, NEWNET = 0x10000000, 0x20000000, 0x40000000
@@ -141,6 +143,20 @@ def read(path: str) -> bytes:
         return os.read(file, 1 << 16)
     finally:
         os.close(file)
+
+
+def remove_cgroup(folder: str) -> None:
+    """A process that has ended can stay in its cgroup for a moment."""
+    for pause in (0.001, 0.004, 0.02, 0.1, 0.5, 2, None):
+        try:
+            return os.rmdir(folder)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EBUSY or pause is None:
+                raise
+            time.sleep(pause)
+    return None
 
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"

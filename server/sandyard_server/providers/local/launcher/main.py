@@ -107,8 +107,7 @@ def _finish(reply: int, work: Callable[[], object]) -> NoReturn:
 
 def _remove(cgroups: list[str], paths: list[str]) -> None:
     for cgroup in cgroups:
-        with suppress(FileNotFoundError):
-            os.rmdir(cgroup)
+        linux.remove_cgroup(cgroup)
     for path in paths:
         trees.remove(path)
 

@@ -40,7 +40,7 @@ def mount_overlay(plan: Plan, layers: list[int], upper: int, work: int, target: 
 
 
 def mount_kernel_folders(plan: Plan) -> None:
-    """Fills /proc, /sys, /dev and /run/sandyard below the working folder. The frame layer makes them real folders."""
+    """Fills /proc, /sys, /dev and /run/sandyard below the working folder, which are never links."""
     inert = NOSUID | NODEV | NOEXEC
     linux.mount("proc", "proc", "proc", inert)
     # A host that hides part of its own /sys, as a container does, allows no new one.

@@ -7,9 +7,9 @@ from .plan import Setup
 
 
 def save(setup: Setup, data: str, layer: str, seed: str, merged: list[str], exclude: list[str]) -> list[str]:
-    """Makes `layer`, and `seed` for the workspace. The layers in `merged`, topmost first, become part of the new one.
+    """Makes `layer`, and `seed` for the workspace, with no more rights than the sandbox's root.
 
-    Returns what was skipped. The copying has no more rights than the sandbox's root.
+    The layers in `merged`, topmost first, become part of the new one. Returns what was skipped.
     """
     for path in (layer, seed):
         os.mkdir(path, 0o755)

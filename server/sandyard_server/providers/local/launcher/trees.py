@@ -1,4 +1,4 @@
-"""Copies and removes trees that a sandbox wrote. Each step is relative to an open folder and follows no link."""
+"""Copies and removes trees that a sandbox wrote. Each step starts at an open folder and follows no link."""
 
 import errno
 import fcntl
@@ -11,7 +11,9 @@ MAX_DEPTH = 2048
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _REFLINK = 0x40049409
-_OPAQUE = "user.overlay.opaque"
+_OVERLAY, _OPAQUE = "user.overlay.", "user.overlay.opaque"
+# The overlay's other marks describe the mount that wrote them.
+_KEPT_ATTRIBUTES = (_OPAQUE, "user.overlay.overlay.", "system.posix_acl_", "security.capability")
 _MAX_REPORTED = 1000
 
 
@@ -201,13 +203,7 @@ def _copy_attributes(old: int, new: int, found: os.stat_result) -> None:
     # A change of owner clears the set-id bits and file capabilities, so it goes first.
     os.fchown(new, found.st_uid, found.st_gid)
     for name in _attribute_names(old):
-        if name.startswith(("user.", "system.posix_acl_")) or name == "security.capability":
-            # The overlay's other marks describe the mount that wrote them.
-            if (
-                name == _OPAQUE
-                or not name.startswith("user.overlay.")
-                or name.startswith("user.overlay.overlay.")
-            ):
-                os.setxattr(new, name, os.getxattr(old, name))
+        if name.startswith(_KEPT_ATTRIBUTES) or (name.startswith("user.") and not name.startswith(_OVERLAY)):
+            os.setxattr(new, name, os.getxattr(old, name))
     os.fchmod(new, stat.S_IMODE(found.st_mode))
     os.utime(new, ns=(found.st_atime_ns, found.st_mtime_ns))
