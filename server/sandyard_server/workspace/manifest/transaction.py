@@ -26,7 +26,7 @@ _MAX_SYSTEM_FILE = 4 * MIB
 _MAX_FOLDER = 2_000_000
 
 
-@dataclass(slots=True)
+@dataclass
 class Plan:
     """Stored as JSON, so bytes that are not UTF-8 are surrogates."""
 

@@ -17,7 +17,14 @@ from urllib.parse import quote
 
 import structlog
 
-from sandyard.errors import DeadlineExceeded, FailedPrecondition, PermissionDenied, ProviderError, SandyardError, Unsupported
+from sandyard.errors import (
+    DeadlineExceeded,
+    FailedPrecondition,
+    PermissionDenied,
+    ProviderError,
+    SandyardError,
+    Unsupported,
+)
 from sandyard.v1.workspace_pb2 import Mount
 from sandyard_server.network import Egress
 from sandyard_server.secrets import Secrets
@@ -75,7 +82,12 @@ class Buckets:
         try:
             with daemon.memory_file(config.encode()) as descriptor:
                 # Go's own proxy variables never apply to loopback, so a redirect could get around them.
-                argv = [rclone, f"--config=/proc/self/fd/{descriptor}", f"--http-proxy={proxy.url}", f"--cache-dir={place.cache}"]
+                argv = [
+                    rclone,
+                    f"--config=/proc/self/fd/{descriptor}",
+                    f"--http-proxy={proxy.url}",
+                    f"--cache-dir={place.cache}",
+                ]
                 async with asyncio.timeout(self._settings.mount_seconds):
                     errors = await _probe([*argv, *_PROBE, stores.location(bucket)], env, place, descriptor)
                     if errors is None:
@@ -92,7 +104,9 @@ class Buckets:
         if errors and b"unknown flag" in errors:
             raise Unsupported(f"buckets need rclone 1.71 or later, and {rclone} is older")
         problem = programs.complaint(errors or b"", _spellings(credentials))
-        raise FailedPrecondition(f"{field}: cannot mount {bucket.name} of {hosts[0].origin}: {problem}", field=field)
+        raise FailedPrecondition(
+            f"{field}: cannot mount {bucket.name} of {hosts[0].origin}: {problem}", field=field
+        )
 
     async def adopt(self, place: Place) -> bool:
         """Gives a running rclone its proxy again. Returns whether it can work."""
@@ -110,7 +124,13 @@ class Buckets:
     async def release(self, field: str, tenant: str, mount: Mount, place: Place, *, force: bool) -> None:
         """Returns once every write is in the bucket. With `force` it keeps them for the next start."""
         try:
-            await self._flush(field, tenant, mount, place, min(self._settings.flush_seconds, 5) if force else self._settings.flush_seconds)
+            await self._flush(
+                field,
+                tenant,
+                mount,
+                place,
+                min(self._settings.flush_seconds, 5) if force else self._settings.flush_seconds,
+            )
         except SandyardError as error:
             if not force:
                 raise
@@ -215,5 +235,9 @@ def _pending(cache: Path) -> list[str]:
 
 def _spellings(credentials: dict[str, str]) -> list[str]:
     values = list(credentials.values())
-    values += [part[4:] for part in credentials.get("sas_token", "").lstrip("?").split("&") if part.startswith("sig=")]
+    values += [
+        part[4:]
+        for part in credentials.get("sas_token", "").lstrip("?").split("&")
+        if part.startswith("sig=")
+    ]
     return [spelling for value in values if value for spelling in (value, quote(value, safe="%"))]

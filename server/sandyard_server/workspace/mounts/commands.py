@@ -2,7 +2,13 @@
 
 import asyncio
 
-from sandyard.errors import DeadlineExceeded, FailedPrecondition, InvalidArgument, PermissionDenied, ProviderError
+from sandyard.errors import (
+    DeadlineExceeded,
+    FailedPrecondition,
+    InvalidArgument,
+    PermissionDenied,
+    ProviderError,
+)
 from sandyard.v1.workspace_pb2 import Mount
 from sandyard_server import checks
 from sandyard_server.secrets import Secrets
@@ -24,7 +30,8 @@ class MountCommands:
         command = self._settings.mount_commands.get(source.name)
         if command is None or not command.is_for(tenant):
             raise PermissionDenied(
-                f"{field}.name: {source.name} is not offered under [workspace.mount_commands]", field=f"{field}.name"
+                f"{field}.name: {source.name} is not offered under [workspace.mount_commands]",
+                field=f"{field}.name",
             )
         options.check_options(f"{field}.options", source.options, command.options)
         if missing := set(command.options) - set(source.options):
@@ -41,9 +48,14 @@ class MountCommands:
         await place.make()
         if await place.is_mounted():
             return
-        hosts = [remotes.parse_url(f"{field} (the operator's hosts)", f"https://{host}")[0] for host in command.hosts]
+        hosts = [
+            remotes.parse_url(f"{field} (the operator's hosts)", f"https://{host}")[0]
+            for host in command.hosts
+        ]
         credentials = {
-            command.credentials[key]: await remotes.secret_for(self._secrets, tenant, f"{field}.credentials[{key}]", name, hosts)
+            command.credentials[key]: await remotes.secret_for(
+                self._secrets, tenant, f"{field}.credentials[{key}]", name, hosts
+            )
             for key, name in mount.command.credentials.items()
         }
         argv = [*command.mount, *(command.read_only_args if mount.read_only else [])]
@@ -68,12 +80,19 @@ class MountCommands:
                 except TimeoutError:
                     problem = f"it took over {seconds:g} seconds"
             if problem is not None and not (force or mount.read_only):
-                raise ProviderError(f"writes to {mount.path} may not be stored, since unmounting failed: {problem}")
+                raise ProviderError(
+                    f"writes to {mount.path} may not be stored, since unmounting failed: {problem}"
+                )
         await place.remove()
 
 
 async def _run(
-    command: MountCommand, templates: list[str], mount: Mount, place: Place, credentials: dict[str, str], seconds: float
+    command: MountCommand,
+    templates: list[str],
+    mount: Mount,
+    place: Place,
+    credentials: dict[str, str],
+    seconds: float,
 ) -> str | None:
     """Returns what went wrong, if anything did."""
     values = {**mount.command.options, "mountpoint": str(place.mountpoint), "cache": str(place.cache)}
@@ -84,6 +103,8 @@ async def _run(
         with daemon.launched(argv, env | credentials, place.folder) as program:
             async with asyncio.timeout(seconds):
                 code = await daemon.ended(program.process)
-            return programs.complaint(program.output(), credentials.values()) or f"code {code}" if code else None
+            return (
+                programs.complaint(program.output(), credentials.values()) or f"code {code}" if code else None
+            )
     except (FileNotFoundError, PermissionError) as error:
         return f"cannot run {argv[0]}: {error.strerror}"

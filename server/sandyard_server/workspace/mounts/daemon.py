@@ -36,7 +36,9 @@ class Daemon:
 
 
 @contextmanager
-def launched(argv: Sequence[str], env: Mapping[str, str], cwd: Path, pass_fds: Sequence[int] = ()) -> Iterator[Daemon]:
+def launched(
+    argv: Sequence[str], env: Mapping[str, str], cwd: Path, pass_fds: Sequence[int] = ()
+) -> Iterator[Daemon]:
     """The program goes on after the block, unless that raises."""
     with memory_file(bytes(_OUTPUT_BYTES)) as output:
         # asyncio would kill its own kind of subprocess when the loop closes.

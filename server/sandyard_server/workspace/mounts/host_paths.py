@@ -52,7 +52,9 @@ class HostPaths:
         if exposed:
             for path, stamp in (await asyncio.to_thread(_stamped, exposed)).items():
                 if stamp is None or stamp != before[path]:
-                    raise Aborted(f"{path} changed while it was being mounted, and another sandbox can write there; try again")
+                    raise Aborted(
+                        f"{path} changed while it was being mounted, and another sandbox can write there; try again"
+                    )
 
     def release(self, sandbox_id: str) -> None:
         for held in (self._writable, self._stamps, self._exposed):
@@ -62,7 +64,9 @@ class HostPaths:
         path = Path(os.path.realpath(text))
         roots = [root for root in self._roots if root.is_for(tenant) and path.is_relative_to(root.path)]
         if not roots:
-            raise PermissionDenied(f"{field}: is not under any of the operator's [workspace] host_roots", field=field)
+            raise PermissionDenied(
+                f"{field}: is not under any of the operator's [workspace] host_roots", field=field
+            )
         if writable and max(roots, key=lambda root: len(root.path.parts)).read_only:
             raise PermissionDenied(f"{field}: the operator offers it only for reading", field=field)
         if path.is_relative_to(self._state_dir) or self._state_dir.is_relative_to(path):
@@ -70,9 +74,13 @@ class HostPaths:
         try:
             mode = path.lstat().st_mode
         except OSError as error:
-            raise FailedPrecondition(f"{field}: on the server's host: {error.strerror}", field=field) from None
+            raise FailedPrecondition(
+                f"{field}: on the server's host: {error.strerror}", field=field
+            ) from None
         if not (stat.S_ISDIR(mode) or (stat.S_ISREG(mode) and not folder)):
-            raise FailedPrecondition(f"{field}: is not a folder{'' if folder else ' or a regular file'}", field=field)
+            raise FailedPrecondition(
+                f"{field}: is not a folder{'' if folder else ' or a regular file'}", field=field
+            )
         if str(path).encode(errors="replace").decode() != str(path):
             raise FailedPrecondition(f"{field}: leads to a path that is not UTF-8", field=field)
         return path

@@ -30,7 +30,9 @@ def _create_tables(db: Database) -> None:
 class NamedWorkspaces:
     """A row whose name is NULL is a deleted workspace whose files are still to be removed."""
 
-    def __init__(self, store: Store, folder: Path, limit: int, remove_tree: Callable[[Path], Awaitable[None]]) -> None:
+    def __init__(
+        self, store: Store, folder: Path, limit: int, remove_tree: Callable[[Path], Awaitable[None]]
+    ) -> None:
         self._store = store
         self._folder = folder
         self._limit = limit
@@ -43,9 +45,13 @@ class NamedWorkspaces:
             if folder is None:
                 (count,) = db.execute("SELECT count(*) FROM workspaces WHERE tenant = ?", [tenant]).fetchone()
                 if count >= self._limit:
-                    raise ResourceExhausted(f"a tenant has at most {self._limit:,} named workspaces; delete some")
+                    raise ResourceExhausted(
+                        f"a tenant has at most {self._limit:,} named workspaces; delete some"
+                    )
                 folder = secrets.token_hex(12)
-                db.execute("INSERT INTO workspaces VALUES (?, ?, ?, ?)", [folder, tenant, name, time.time_ns()])
+                db.execute(
+                    "INSERT INTO workspaces VALUES (?, ?, ?, ?)", [folder, tenant, name, time.time_ns()]
+                )
             db.execute("INSERT OR IGNORE INTO workspace_uses VALUES (?, ?)", [folder, sandbox_id])
             with suppress(FileExistsError):
                 (self._folder / folder).mkdir()
@@ -55,7 +61,9 @@ class NamedWorkspaces:
         return self._folder / await self._store.write(record, durable=True)
 
     async def release(self, sandbox_id: str) -> None:
-        await self._store.write(lambda db: db.execute("DELETE FROM workspace_uses WHERE sandbox_id = ?", [sandbox_id]).rowcount)
+        await self._store.write(
+            lambda db: db.execute("DELETE FROM workspace_uses WHERE sandbox_id = ?", [sandbox_id]).rowcount
+        )
 
     async def list_page(self, tenant: str, page_size: int, page_token: str) -> ListWorkspacesResponse:
         size = checks.page_size(page_size)
@@ -67,7 +75,9 @@ class NamedWorkspaces:
             rows = db.execute(query, [tenant, page_token, size + 1]).fetchall()
             page = ListWorkspacesResponse(next_page_token=rows[size - 1][1] if len(rows) > size else "")
             for folder, name, created_ns in rows[:size]:
-                page.workspaces.add(name=name, sandbox_ids=_users(db, folder)).create_time.FromNanoseconds(created_ns)
+                page.workspaces.add(name=name, sandbox_ids=_users(db, folder)).create_time.FromNanoseconds(
+                    created_ns
+                )
             return page
 
         return await self._store.read(read)
@@ -80,7 +90,9 @@ class NamedWorkspaces:
             if folder is None and not missing_ok:
                 raise NotFound(f"there is no workspace named {name}")
             if folder and (users := _users(db, folder)):
-                raise FailedPrecondition(f"workspace {name} belongs to {', '.join(users[:5])}; delete those sandboxes first")
+                raise FailedPrecondition(
+                    f"workspace {name} belongs to {', '.join(users[:5])}; delete those sandboxes first"
+                )
             db.execute("UPDATE workspaces SET name = NULL WHERE folder = ?", [folder])
             return folder
 
@@ -96,7 +108,9 @@ class NamedWorkspaces:
     async def _remove(self, folder: str) -> None:
         async with self._removing:
             await self._remove_tree(self._folder / folder)
-        await self._store.write(lambda db: db.execute("DELETE FROM workspaces WHERE folder = ?", [folder]).rowcount)
+        await self._store.write(
+            lambda db: db.execute("DELETE FROM workspaces WHERE folder = ?", [folder]).rowcount
+        )
 
 
 def _folder_of(db: Database, tenant: str, name: str) -> str | None:

@@ -30,7 +30,9 @@ def check_options(field: str, options: Mapping[str, str], patterns: Mapping[str,
             allowed = ", ".join(patterns) or "none"
             raise PermissionDenied(f"{where}: the operator allows these options: {allowed}", field=where)
         if not patterns[key].fullmatch(value):
-            raise PermissionDenied(f"{where}: the operator requires it to match {patterns[key].pattern}", field=where)
+            raise PermissionDenied(
+                f"{where}: the operator requires it to match {patterns[key].pattern}", field=where
+            )
 
 
 def filled(template: str, values: Mapping[str, str]) -> str:
@@ -46,7 +48,8 @@ def volume(field: str, mount: Mount, tenant: str, server_id: str, settings: Work
     offer = settings.volume_drivers.get(driver, VolumeDriver() if driver == "local" else None)
     if offer is None or not offer.is_for(tenant):
         raise PermissionDenied(
-            f"{field}.driver: {driver} is not offered under [workspace.volume_drivers]", field=f"{field}.driver"
+            f"{field}.driver: {driver} is not offered under [workspace.volume_drivers]",
+            field=f"{field}.driver",
         )
     check_options(f"{field}.options", source.options, offer.options)
     used = {name for template in offer.fixed.values() for name in PLACEHOLDER.findall(template)}

@@ -51,7 +51,9 @@ class Place:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(30):
                         argv = [program, *flags, str(self.mountpoint)]
-                        async with programs.running(argv, programs.bare_environment(self.folder), self.folder) as run:
+                        async with programs.running(
+                            argv, programs.bare_environment(self.folder), self.folder
+                        ) as run:
                             _, errors = await run.finish()
         if await self.is_mounted():
             raise ProviderError(f"cannot unmount {self.mountpoint}: {programs.complaint(errors)}")

@@ -54,7 +54,9 @@ def check(field: str, bucket: BucketSource) -> None:
     for name in ("region", "account"):
         if not re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]{0,62})?", getattr(bucket, name)):
             raise InvalidArgument.at(f"{field}.{name}", "must be at most 63 letters, digits, '_' and '-'")
-    needs_account = bucket.kind == BUCKET_KIND_AZURE_BLOB or (bucket.kind == BUCKET_KIND_R2 and not bucket.endpoint)
+    needs_account = bucket.kind == BUCKET_KIND_AZURE_BLOB or (
+        bucket.kind == BUCKET_KIND_R2 and not bucket.endpoint
+    )
     if needs_account and not bucket.account:
         raise InvalidArgument.at(f"{field}.account", "is required")
     _check_credentials(f"{field}.credentials", bucket)
@@ -65,7 +67,10 @@ def _check_credentials(field: str, bucket: BucketSource) -> None:
     if given not in accepted:
         for complete in accepted:
             if given and given < complete:
-                raise InvalidArgument.at(field, f"has {' and '.join(sorted(given))} but not {' and '.join(sorted(complete - given))}")
+                raise InvalidArgument.at(
+                    field,
+                    f"has {' and '.join(sorted(given))} but not {' and '.join(sorted(complete - given))}",
+                )
         choices = "; ".join(" + ".join(sorted(choice)) or "none" for choice in accepted)
         raise InvalidArgument.at(field, f"must be one of: {choices}")
     for key, name in bucket.credentials.items():
@@ -87,11 +92,17 @@ def location(bucket: BucketSource) -> str:
 def rclone_config(field: str, bucket: BucketSource, credentials: Mapping[str, str]) -> str:
     values = dict(credentials)
     if "service_account" in values:
-        values["service_account"] = _service_account(f"{field}.credentials[service_account]", values["service_account"])
+        values["service_account"] = _service_account(
+            f"{field}.credentials[service_account]", values["service_account"]
+        )
     for key, value in values.items():
         if re.search(r"[\x00-\x1f\x7f]", value):
-            raise FailedPrecondition(f"{field}.credentials[{key}]: the secret holds a newline or other control character")
-    return "[bucket]\n" + "".join(f"{key} = {value}\n" for key, value in _options(bucket, values).items() if value)
+            raise FailedPrecondition(
+                f"{field}.credentials[{key}]: the secret holds a newline or other control character"
+            )
+    return "[bucket]\n" + "".join(
+        f"{key} = {value}\n" for key, value in _options(bucket, values).items() if value
+    )
 
 
 def _options(bucket: BucketSource, credentials: dict[str, str]) -> dict[str, str]:
@@ -102,7 +113,11 @@ def _options(bucket: BucketSource, credentials: dict[str, str]) -> dict[str, str
         options = {"type": "azureblob", "no_check_container": "true", "directory_markers": "true"}
         if "sas_token" in credentials:
             return options | {"sas_url": f"{endpoint}/{bucket.name}?{credentials['sas_token'].lstrip('?')}"}
-        return options | {"account": bucket.account, "endpoint": endpoint, "key": credentials.get("account_key", "")}
+        return options | {
+            "account": bucket.account,
+            "endpoint": endpoint,
+            "key": credentials.get("account_key", ""),
+        }
     options = {"no_check_bucket": "true", "directory_markers": "true"}
     if bucket.kind == BUCKET_KIND_GCS and "access_key_id" not in credentials:
         return options | {
