@@ -13,12 +13,10 @@ from sandyard.v1.file_service_pb2 import (
     ReadFileResponse,
     TreeSummary,
 )
-from sandyard.v1.sandbox_pb2 import SandboxSpec
 from sandyard_server import checks
-from sandyard_server.providers.connection import Attributes, FileAccess, Grant
-from sandyard_server.providers.provider import WORKSPACE
+from sandyard_server.providers.connection import Attributes, FileAccess
 from sandyard_server.sandboxes.features import Live
-from sandyard_server.workspace import media, names, tar
+from sandyard_server.workspace import media, names, policy, tar
 
 _MAX_OFFSET = 2**63 - 1
 _MAX_FOLDER = 5_000_000
@@ -31,10 +29,9 @@ class Files:
 
     def __init__(self, live: Live, user: str = "") -> None:
         checks.user("user", user)
-        spec = live.sandbox.spec
         self.connection = live.connection
-        self.access = FileAccess(user or live.user, _grants(spec))
-        self._cwd = (spec.cwd or live.sandbox.image_config.cwd or WORKSPACE).encode()
+        self.access = FileAccess(user or live.user, policy.grants(live.sandbox.spec))
+        self._cwd = live.cwd.encode()
 
     def resolve(self, path: bytes) -> bytes:
         """Leaves `..` and links to the sandbox's kernel."""
@@ -203,13 +200,6 @@ def checked_mode(field: str, mode: int) -> int:
 async def in_pieces(content: bytes) -> AsyncGenerator[bytes, None]:
     for start in range(0, len(content), tar.PIECE):
         yield content[start : start + tar.PIECE]
-
-
-def _grants(spec: SandboxSpec) -> list[Grant] | None:
-    if not spec.HasField("path_policy"):
-        return None
-    writable = {WORKSPACE: True} | {grant.path: grant.writable for grant in spec.path_policy.grants}
-    return [Grant(path.encode(), allowed) for path, allowed in writable.items()]
 
 
 def _name_in(page_token: str) -> bytes:

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -14,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from sandyard_server.settings import Section
 from sandyard_server.workspace.tar import DEFAULT_LIMITS, TreeLimits
 
 #: `{name}` in an operator's template.
@@ -22,11 +21,7 @@ PLACEHOLDER = re.compile(r"\{([a-z][a-z0-9_]*)\}")
 _Argv = Annotated[list[str], Field(min_length=1)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class _Offer(_Table):
+class _Offer(Section):
     #: Unset means every tenant.
     tenants: list[str] | None = None
 
@@ -86,7 +81,7 @@ class MountCommand(_Offer):
         return self
 
 
-class WorkspaceSettings(_Table):
+class WorkspaceSettings(Section):
     host_roots: list[HostRoot] = []
     volume_drivers: dict[str, VolumeDriver] = {}
     mount_commands: dict[str, MountCommand] = {}

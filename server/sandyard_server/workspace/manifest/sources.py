@@ -78,7 +78,8 @@ class Sources:
         if self._size > self._limits.max_bytes or self._count > self._limits.max_entries:
             raise InvalidArgument.at(
                 field,
-                f"takes the manifest past {self._limits.max_bytes:,} bytes or {self._limits.max_entries:,} files",
+                f"takes the manifest past {self._limits.max_bytes:,} bytes "
+                f"or {self._limits.max_entries:,} files",
             )
         return missing[::-1]
 

@@ -155,8 +155,8 @@ class Buckets:
         except (TimeoutError, SandyardError) as error:
             cause = str(error) or f"{seconds:g} seconds have passed"
             raise ProviderError(
-                f"{len(pending):,} files written under {mount.path}, such as {pending[0][:200]!r}, are not in the "
-                f"bucket yet ({cause}). They are kept; try again, or force it"
+                f"{len(pending):,} files written under {mount.path}, such as {pending[0][:200]!r}, "
+                f"are not in the bucket yet ({cause}). They are kept; try again, or force it"
             ) from None
 
     async def _mount(

@@ -53,7 +53,7 @@ class HostPaths:
             for path, stamp in (await asyncio.to_thread(_stamped, exposed)).items():
                 if stamp is None or stamp != before[path]:
                     raise Aborted(
-                        f"{path} changed while it was being mounted, and another sandbox can write there; try again"
+                        f"{path} changed while it was being mounted, by another sandbox perhaps; try again"
                     )
 
     def release(self, sandbox_id: str) -> None:

@@ -2,16 +2,17 @@
 
 import asyncio
 import secrets
+import shutil
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 from sqlite_utils import Database, Migrations
 
-from sandyard.errors import FailedPrecondition, NotFound, ResourceExhausted
+from sandyard.errors import FailedPrecondition, NotFound, ResourceExhausted, SandyardError
 from sandyard.v1.file_service_pb2 import ListWorkspacesResponse
 from sandyard_server import checks
+from sandyard_server.providers.registry import Providers
 from sandyard_server.store import Store
 
 migrations = Migrations("named_workspaces")
@@ -30,13 +31,11 @@ def _create_tables(db: Database) -> None:
 class NamedWorkspaces:
     """A row whose name is NULL is a deleted workspace whose files are still to be removed."""
 
-    def __init__(
-        self, store: Store, folder: Path, limit: int, remove_tree: Callable[[Path], Awaitable[None]]
-    ) -> None:
+    def __init__(self, store: Store, folder: Path, limit: int, providers: Providers) -> None:
         self._store = store
         self._folder = folder
         self._limit = limit
-        self._remove_tree = remove_tree
+        self._providers = providers
         self._removing = asyncio.Lock()
 
     async def use(self, tenant: str, name: str, sandbox_id: str) -> Path:
@@ -71,7 +70,10 @@ class NamedWorkspaces:
             checks.name("page_token", page_token)
 
         def read(db: Database) -> ListWorkspacesResponse:
-            query = "SELECT folder, name, created_ns FROM workspaces WHERE tenant = ? AND name > ? ORDER BY name LIMIT ?"
+            query = (
+                "SELECT folder, name, created_ns FROM workspaces"
+                " WHERE tenant = ? AND name > ? ORDER BY name LIMIT ?"
+            )
             rows = db.execute(query, [tenant, page_token, size + 1]).fetchall()
             page = ListWorkspacesResponse(next_page_token=rows[size - 1][1] if len(rows) > size else "")
             for folder, name, created_ns in rows[:size]:
@@ -103,7 +105,8 @@ class NamedWorkspaces:
         """Finishes deletes that failed, or that a killed server left."""
         query = "SELECT folder FROM workspaces WHERE name IS NULL"
         for (folder,) in await self._store.read(lambda db: db.execute(query).fetchall()):
-            await self._remove(folder)
+            with suppress(FailedPrecondition):
+                await self._remove(folder)
 
     async def _remove(self, folder: str) -> None:
         async with self._removing:
@@ -111,6 +114,19 @@ class NamedWorkspaces:
         await self._store.write(
             lambda db: db.execute("DELETE FROM workspaces WHERE folder = ?", [folder]).rowcount
         )
+
+    async def _remove_tree(self, path: Path) -> None:
+        """Unless the server is root, a sandbox's files can belong to ids that only its provider has."""
+        await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
+        for name in self._providers:
+            remove = getattr(self._providers[name], "remove_tree", None)
+            if remove and await asyncio.to_thread(path.exists):
+                with suppress(SandyardError):
+                    await remove(path)
+        if await asyncio.to_thread(path.exists):
+            raise FailedPrecondition(
+                f"the workspace is gone, but some of its files are not; an operator must remove {path}"
+            )
 
 
 def _folder_of(db: Database, tenant: str, name: str) -> str | None:

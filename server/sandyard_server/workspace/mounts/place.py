@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ class Place:
         return self.folder / "cache"
 
     async def make(self) -> None:
-        if not _MOUNTS.exists():
+        if sys.platform != "linux":
             raise Unsupported("buckets and mount commands need a server on Linux")
         self.cache.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
