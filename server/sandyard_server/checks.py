@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sized
 
 from google.protobuf.duration_pb2 import Duration
-from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 from sandyard.errors import InvalidArgument
+from sandyard_server.enums import ProtoEnum
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -60,7 +60,7 @@ def user(field: str, value: str) -> None:
         raise InvalidArgument.at(field, f"ids go up to {_MAX_ID:,}")
 
 
-def enum(field: str, value: int, kind: EnumTypeWrapper) -> None:
+def enum(field: str, value: int, kind: ProtoEnum) -> None:
     if value not in kind.DESCRIPTOR.values_by_number:
         raise InvalidArgument.at(field, f"{value} is not a {kind.DESCRIPTOR.name} that this server knows")
 

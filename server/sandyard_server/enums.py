@@ -1,9 +1,16 @@
 """Enum values as people write them: `running` for SANDBOX_STATE_RUNNING."""
 
 from functools import cache
+from typing import Protocol
 
 from google.protobuf.descriptor import EnumDescriptor
-from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
+
+
+class ProtoEnum(Protocol):
+    """A generated enum, such as `SandboxState`."""
+
+    @property
+    def DESCRIPTOR(self) -> EnumDescriptor: ...  # noqa: N802
 
 
 @cache
@@ -12,5 +19,5 @@ def words(kind: EnumDescriptor) -> dict[int, str]:
     return {value.number: value.name[prefix:].lower() for value in kind.values}
 
 
-def word(kind: EnumTypeWrapper, value: int) -> str:
+def word(kind: ProtoEnum, value: int) -> str:
     return words(kind.DESCRIPTOR)[value]

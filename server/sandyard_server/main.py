@@ -1,4 +1,4 @@
-"""The two ways to run a server. Both load it only when called, so the CLI can import this cheaply."""
+"""What the CLI calls. Each loads the server only when called, so that importing this is cheap."""
 
 import contextlib
 import json
@@ -18,6 +18,13 @@ def serve(config_file: Path | None, overrides: Mapping[str, Any]) -> None:
     from sandyard_server import process
 
     process.serve(config_file, overrides)
+
+
+def restore(archive: Path, state_dir: Path | None) -> None:
+    """Unpacks a backup into an empty state folder."""
+    from sandyard_server.operations import restore
+
+    restore.restore(archive, state_dir)
 
 
 @contextlib.contextmanager

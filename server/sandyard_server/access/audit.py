@@ -1,19 +1,15 @@
 """The audit log: who changed what. Entries are written in batches, a moment after their calls end."""
 
 import asyncio
-from collections.abc import Iterator
-from functools import cache
 
 import structlog
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from google.protobuf.message import Message
 from pydantic import Field
 from sqlite_utils import Database, Migrations
 
 from sandyard.v1.admin_service_pb2 import AuditEntry, ListAuditEntriesRequest
 from sandyard_server import checks
 from sandyard_server.caller import Role
-from sandyard_server.calls import Call
+from sandyard_server.calls import Call, targets
 from sandyard_server.settings import Section
 from sandyard_server.store import Store
 from sandyard_server.tasks import Tasks
@@ -22,12 +18,6 @@ log = structlog.get_logger()
 
 _BATCH_SECONDS = 0.1
 _MAX_PENDING = 50_000
-_MAX_TARGET = 256
-#: Fields that say what a call is about. Nothing else of a request is recorded.
-_TARGET_FIELDS = {
-    *("id", "name", "tenant", "profile", "reference", "path", "source", "target"),
-    *("sandbox", "sandbox_id", "process_id", "snapshot", "agent", "instance"),
-}
 #: Parts of a call's subject, such as keystrokes, and reads of the operator's.
 _UNRECORDED = (
     "/WriteStdin",
@@ -75,9 +65,7 @@ class Audit:
             peer=call.peer,
         )
         entry.time.FromNanoseconds(call.start_ns)
-        for message in (call.request, call.reply):
-            if message is not None:
-                entry.targets.update(dict(_targets(message)))
+        entry.targets.update(targets(call))
         if not self._pending:
             self._tasks.spawn(self._flush_soon(), "audit")
         self._pending.append((entry.tenant, entry.SerializeToString()))
@@ -114,27 +102,3 @@ class Audit:
             await self.flush()
         except Exception as error:
             log.error("audit entries were lost", error=str(error))
-
-
-def _targets(message: Message) -> Iterator[tuple[str, str]]:
-    """Looks one level down too, where headers of streams and replies' resources sit."""
-    names, parts = _layout(message.DESCRIPTOR)
-    for name in names:
-        if value := getattr(message, name):
-            yield name, value[:_MAX_TARGET]
-    for part, inner_names in parts:
-        if message.HasField(part):
-            inner = getattr(message, part)
-            for name in inner_names:
-                if value := getattr(inner, name):
-                    yield part if name == "id" else f"{part}.{name}", value[:_MAX_TARGET]
-
-
-@cache
-def _layout(kind: Descriptor) -> tuple[list[str], list[tuple[str, list[str]]]]:
-    def names(of: Descriptor) -> list[str]:
-        text = (f for f in of.fields if f.type == FieldDescriptor.TYPE_STRING and not f.is_repeated)
-        return [field.name for field in text if field.name in _TARGET_FIELDS]
-
-    nested = [(f.name, names(f.message_type)) for f in kind.fields if f.message_type and not f.is_repeated]
-    return names(kind), [part for part in nested if part[1]]

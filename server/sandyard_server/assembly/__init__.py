@@ -13,7 +13,17 @@ from sandyard_server.rpc.server import RpcServer
 from sandyard_server.settings import Settings
 
 #: A part may use those before it, and their lifecycle hooks run in this order.
-_PARTS = ("access", "images", "secrets", "network", "workspace", "snapshots", "agents", "operations")
+_PARTS = (
+    "access",
+    "images",
+    "secrets",
+    "network",
+    "workspace",
+    "snapshots",
+    "agents",
+    "operations",
+    "backup",
+)
 
 
 @asynccontextmanager

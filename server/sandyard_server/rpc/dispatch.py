@@ -95,9 +95,10 @@ class Dispatcher:
                 reply = await self._guard(call, streams_replies, lambda: invoke(call, data, context))
                 call.code = "OK"
                 return reply
+            except grpc.aio.InternalError:
+                # A read or write failed, because the caller has gone.
+                return None
             except Exception as error:
-                if context.done():
-                    return None
                 failure = as_error(error, name)
                 call.code = failure.code
             finally:

@@ -56,11 +56,11 @@ class Creator:
         store: Store,
         tasks: Tasks,
     ) -> None:
-        self.shelves = Shelves()
+        self.shelves = Shelves(roster)
         self._roster = roster
         self._lifecycle = lifecycle
         self._selector = selector
-        self._profiles = profiles
+        self.profiles = profiles
         self._features = features
         self._settings = settings
         self._store = store
@@ -110,7 +110,7 @@ class Creator:
     async def design(self, caller: Caller, request: CreateSandboxRequest) -> Sandbox:
         """Validates a request, in place, and returns the record that it calls for."""
         spec = request.spec
-        self._profiles.apply(spec)
+        self.profiles.apply(spec)
         check_spec(spec, self._settings.max_ttl_seconds)
         if not spec.HasField("ttl"):
             ttl = min(self._settings.default_ttl_seconds, self._settings.max_ttl_seconds)
@@ -148,7 +148,7 @@ class Creator:
             own = CreateSandboxRequest()
             own.CopyFrom(request)
             sandbox = await self.design(caller, own)
-            entry = self.shelves.take(sandbox, self._roster) or Entry(sandbox)
+            entry = self.shelves.take(sandbox) or Entry(sandbox)
             entry.request_id, entry.fingerprint = request.request_id, attempt.fingerprint
             self._roster.add(entry)
             async with entry.lock:

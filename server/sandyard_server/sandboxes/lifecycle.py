@@ -63,7 +63,7 @@ class Lifecycle:
         self._store = store
         self._tasks = tasks
 
-    async def place(self, entry: Entry) -> None:
+    async def place(self, entry: Entry) -> Live:
         """Has the provider create a recorded sandbox, or start a stopped one."""
         sandbox = entry.draft()
         provider = self._providers[sandbox.provider]
@@ -81,6 +81,7 @@ class Lifecycle:
             sandbox.image_config.CopyFrom(placement.image_config)
         entry.sandbox = sandbox
         entry.live = Live(sandbox, await provider.connect(sandbox, launch.token))
+        return entry.live
 
     async def make_ready(self, entry: Entry, request: CreateSandboxRequest | None) -> None:
         assert entry.live

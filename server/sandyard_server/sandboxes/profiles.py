@@ -19,19 +19,19 @@ class Profiles:
     def __init__(self, tables: Mapping[str, Mapping[str, Any]]) -> None:
         self._specs = {name: _parse(name, table) for name, table in tables.items()}
 
-    def apply(self, spec: SandboxSpec) -> None:
+    def apply(self, spec: SandboxSpec, field: str = "spec.profile") -> None:
         """Fills what `spec` leaves unset from the profile that it names."""
         if not spec.profile:
             return
-        checks.name("spec.profile", spec.profile)
+        checks.name(field, spec.profile)
         if spec.profile not in self._specs:
             known = ", ".join(self._specs) or "none"
-            raise InvalidArgument.at("spec.profile", f"there is no `{spec.profile}`; the server has: {known}")
+            raise InvalidArgument.at(field, f"there is no profile `{spec.profile}`; the server has: {known}")
         merged = SandboxSpec()
         merged.CopyFrom(self._specs[spec.profile])
-        for field, _ in spec.ListFields():
-            if field.name not in _MERGED_FIELDS:
-                merged.ClearField(field.name)  # type: ignore[arg-type]
+        for given, _ in spec.ListFields():
+            if given.name not in _MERGED_FIELDS:
+                merged.ClearField(given.name)  # type: ignore[arg-type]
         merged.MergeFrom(spec)
         spec.CopyFrom(merged)
 

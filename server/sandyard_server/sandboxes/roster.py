@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import structlog
@@ -63,6 +63,8 @@ class Entry(records.Row):
 class Roster:
     def __init__(self, store: Store, logs: Logs, max_count: int, quotas: Mapping[str, Quota]) -> None:
         self.watchers = Watchers()
+        #: Told the old and the new record at every change.
+        self.on_change: Callable[[Sandbox, Sandbox], None] = lambda *_: None
         self._store = store
         self._logs = logs
         self._max_count = max_count
@@ -137,13 +139,14 @@ class Roster:
             self._show(entry, sandbox)
 
     def _show(self, entry: Entry, sandbox: Sandbox) -> None:
-        entry.sandbox = sandbox
+        before, entry.sandbox = entry.sandbox, sandbox
         if entry.live:
             entry.live.sandbox = sandbox
         if sandbox.state == sandbox_pb2.SANDBOX_STATE_DELETED:
             self.drop(entry)
         if not entry.warm:
             self.watchers.publish(sandbox)
+            self.on_change(before, sandbox)
         self._logs.wake(sandbox.id)
 
     def _index(self, entry: Entry) -> None:

@@ -4,11 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from sandyard_server.caller import DEFAULT_TENANT
 from sandyard_server.checks import YEAR
 from sandyard_server.settings import Section
-
-MAX_POOL_SIZE = 1000
 
 
 class DefaultLimits(Section):
@@ -43,8 +40,3 @@ class Quota(Section):
     sandboxes: int | None = Field(None, ge=0)
     cpus: float | None = Field(None, ge=0)
     memory_mib: int | None = Field(None, ge=0)
-
-
-class PoolSettings(Section):
-    size: int = Field(ge=0, le=MAX_POOL_SIZE)
-    tenant: str = DEFAULT_TENANT

@@ -1,0 +1,2 @@
+# The protocol is tested with a real grpcurl.
+conda_install grpcurl

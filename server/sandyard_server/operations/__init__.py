@@ -1,0 +1,1 @@
+"""What an operator runs a server with: pools, metrics, traces and backups."""
