@@ -18,6 +18,7 @@ from sandyard._sync.transport import Transport
 from sandyard._sync.tunnel import Forward, Tunnel
 from sandyard.errors import (
     Aborted,
+    AgentError,
     AlreadyExists,
     DataLoss,
     DeadlineExceeded,
@@ -41,6 +42,7 @@ from sandyard.errors import (
 __all__ = [
     "TLS",
     "Aborted",
+    "AgentError",
     "AlreadyExists",
     "AsyncClient",
     "AsyncForward",
