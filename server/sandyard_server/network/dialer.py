@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 from base64 import b64encode
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -25,6 +26,8 @@ class Dialer:
     def __init__(self, settings: NetworkSettings, roots: Roots) -> None:
         self.settings = settings
         self.roots = roots
+        #: How many attempts to get out were `allowed` or `denied`, or `failed`.
+        self.tally: Counter[str] = Counter()
         self._resolver = Resolver(settings.resolver)
         self._proxy = urlsplit(settings.proxy or "")
         #: What a request to the company proxy must carry.

@@ -31,6 +31,7 @@ class Egress(Feature):
         self, dialer: Dialer, authority: Authority, delivery: SecretDelivery, store: Store, report: Report
     ) -> None:
         self.dialer = dialer
+        self.tally = dialer.tally
         self._authority = authority
         self._delivery = delivery
         self._store = store

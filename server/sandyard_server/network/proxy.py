@@ -56,7 +56,7 @@ class Proxy:
             message = (
                 f"the sandbox has {self._settings.max_connections:,} connections open, which is its limit"
             )
-            self._report("egress_denied", message)
+            self._log(PermissionDenied(message))
             try:
                 with suppress(OSError):
                     await client.write(refusal(503, message) if speaks_http else b"")
@@ -106,6 +106,7 @@ class Proxy:
         session.destination = destination
         server = await self.routes.connect(destination)
         session.streams.append(server)
+        self.routes.dialer.tally["allowed"] += 1
         return server
 
     async def _tunnel(
@@ -206,5 +207,6 @@ class Proxy:
             raise ConnectionAbortedError from None
 
     def _log(self, error: SandyardError) -> None:
-        denied = isinstance(error, PermissionDenied | InvalidArgument)
-        self._report("egress_denied" if denied else "egress_failed", error.message)
+        outcome = "denied" if isinstance(error, PermissionDenied | InvalidArgument) else "failed"
+        self.routes.dialer.tally[outcome] += 1
+        self._report(f"egress_{outcome}", error.message)

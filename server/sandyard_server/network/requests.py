@@ -113,6 +113,7 @@ class Requests:
             dialer.connect_to_proxy() if self._through_proxy else self._routes.connect(destination)
         )
         self._session.streams[1:] = [stream]
+        dialer.tally["allowed"] += 1
         self._server = Peer(await dialer.secure(stream, destination.host) if tls else stream, h11.CLIENT)
         return self._server
 

@@ -6,6 +6,7 @@ output. The place where it is stored is authenticated too, so rows cannot be swa
 
 import hmac
 import os
+from codecs import BOM_UTF8
 from pathlib import Path
 
 from sandyard.errors import DataLoss, FailedPrecondition
@@ -34,7 +35,7 @@ class Vault:
                 f"the secrets' key file {path} must hold {_MIN_KEY} to {_MAX_KEY:,} bytes; "
                 "`openssl rand -hex 32` makes one"
             )
-        return cls(key.strip())
+        return cls(key.removeprefix(BOM_UTF8).strip())
 
     def derive(self, purpose: str) -> bytes:
         """32 bytes that only the key's holder can compute."""
