@@ -1,5 +1,7 @@
 """The public names of the package."""
 
+from sandyard._agent_messages import Answer
+from sandyard._async.agent import AsyncAgent
 from sandyard._async.client import AsyncClient
 from sandyard._async.process import AsyncProcess
 from sandyard._async.sandbox import AsyncSandbox
@@ -11,6 +13,7 @@ from sandyard._paths import FileChange, FileInfo
 from sandyard._results import Chunk, Result
 from sandyard._run import RunOptions
 from sandyard._spec import SandboxOptions
+from sandyard._sync.agent import Agent
 from sandyard._sync.client import Client
 from sandyard._sync.process import Process
 from sandyard._sync.sandbox import Sandbox
@@ -42,8 +45,11 @@ from sandyard.errors import (
 __all__ = [
     "TLS",
     "Aborted",
+    "Agent",
     "AgentError",
     "AlreadyExists",
+    "Answer",
+    "AsyncAgent",
     "AsyncClient",
     "AsyncForward",
     "AsyncProcess",

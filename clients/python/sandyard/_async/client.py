@@ -7,6 +7,7 @@ from typing import Self, Unpack
 
 from sandyard._async import primitives
 from sandyard._async.admin import AsyncAdmin
+from sandyard._async.agents import AsyncAgents
 from sandyard._async.edits import ManifestSource, stage_manifest
 from sandyard._async.images import AsyncImages
 from sandyard._async.sandbox import AsyncSandbox
@@ -57,6 +58,10 @@ class AsyncClient:
     @property
     def admin(self) -> AsyncAdmin:
         return AsyncAdmin(self.rpc)
+
+    @property
+    def agents(self) -> AsyncAgents:
+        return AsyncAgents(self.rpc)
 
     @property
     def snapshots(self) -> AsyncSnapshots:

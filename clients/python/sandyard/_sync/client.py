@@ -14,6 +14,7 @@ from sandyard._run import make_run, python_command, result_of_run
 from sandyard._spec import SandboxOptions, make_spec
 from sandyard._sync import primitives
 from sandyard._sync.admin import Admin
+from sandyard._sync.agents import Agents
 from sandyard._sync.edits import ManifestSource, stage_manifest
 from sandyard._sync.images import Images
 from sandyard._sync.sandbox import Sandbox
@@ -58,6 +59,10 @@ class Client:
     @property
     def admin(self) -> Admin:
         return Admin(self.rpc)
+
+    @property
+    def agents(self) -> Agents:
+        return Agents(self.rpc)
 
     @property
     def snapshots(self) -> Snapshots:

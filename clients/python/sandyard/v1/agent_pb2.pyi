@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from sandyard.v1 import file_service_pb2 as _file_service_pb2
 from sandyard.v1 import network_pb2 as _network_pb2
 from sandyard.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
@@ -22,6 +23,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _DockerfileUse:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DockerfileUseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DockerfileUse.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DOCKERFILE_USE_UNSPECIFIED: _DockerfileUse.ValueType  # 0
+    """Nothing, or there is none."""
+    DOCKERFILE_USE_PREFERRED: _DockerfileUse.ValueType  # 1
+    """It is built if a provider can. Otherwise the start command runs in the folder itself."""
+    DOCKERFILE_USE_REQUIRED: _DockerfileUse.ValueType  # 2
+    """It is built, or the deploy is refused."""
+
+class DockerfileUse(_DockerfileUse, metaclass=_DockerfileUseEnumTypeWrapper):
+    """What is done with the Dockerfile in an agent's folder."""
+
+DOCKERFILE_USE_UNSPECIFIED: DockerfileUse.ValueType  # 0
+"""Nothing, or there is none."""
+DOCKERFILE_USE_PREFERRED: DockerfileUse.ValueType  # 1
+"""It is built if a provider can. Otherwise the start command runs in the folder itself."""
+DOCKERFILE_USE_REQUIRED: DockerfileUse.ValueType  # 2
+"""It is built, or the deploy is refused."""
+Global___DockerfileUse: _TypeAlias = DockerfileUse  # noqa: Y015
 
 class _AgentState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -210,14 +235,14 @@ class AgentSpec(_message.Message):
     MIN_DISK_MIB_FIELD_NUMBER: _builtins.int
     TAKES_CREDENTIALS_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
-    dockerfile: _builtins.str
-    """The Dockerfile in the folder from which its image is built."""
+    dockerfile: Global___DockerfileUse.ValueType
+    """Whether its image is built from the folder's Dockerfile."""
     port: _builtins.int
     """The port that it listens on, which it also finds in `A2A_PORT`. Zero means 8000, or in a borrowed
     sandbox the first free one from there.
     """
     default_model: _builtins.str
-    """Sent as `model` to an agent whose config has such a field, and set as `DEFAULT_MODEL`."""
+    """Sent as `model` to an agent whose config has such a field, and set as the variable `DEFAULT_MODEL`."""
     min_disk_mib: _builtins.int
     """A deploy whose disk limit is below this is refused."""
     takes_credentials: _builtins.bool
@@ -248,7 +273,7 @@ class AgentSpec(_message.Message):
         self,
         *,
         sandbox: _sandbox_pb2.SandboxSpec | None = ...,
-        dockerfile: _builtins.str = ...,
+        dockerfile: Global___DockerfileUse.ValueType = ...,
         setup: Global___AgentSpec.Setup | None = ...,
         argv: _abc.Iterable[_builtins.str] | None = ...,
         port: _builtins.int = ...,
@@ -400,7 +425,7 @@ class AgentVersion(_message.Message):
 
     @_builtins.property
     def setup_snapshots(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By provider, the snapshot that holds the result of its set-up. Deploys fill it."""
+        """By provider and root file system, the snapshot that holds the result of its set-up. Deploys fill it."""
 
     @_builtins.property
     def built_images(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -956,53 +981,90 @@ Global___DeleteAgentResponse: _TypeAlias = DeleteAgentResponse  # noqa: Y015
 
 @_typing.final
 class UploadAgentObjectRequest(_message.Message):
-    """A piece of an upload."""
+    """A step of an upload."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Header(_message.Message):
+        """Opens the upload."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HEADER_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    COMMIT_SIZE_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The next bytes, at most 3 MiB."""
-    commit_size: _builtins.int
-    """Set in the last message: the size of the whole. Without it nothing is kept."""
+    @_builtins.property
+    def header(self) -> Global___UploadAgentObjectRequest.Header:
+        """First."""
+
+    @_builtins.property
+    def commit(self) -> _file_service_pb2.UploadCommit:
+        """Last. Without it nothing is kept."""
+
     def __init__(
         self,
         *,
+        header: Global___UploadAgentObjectRequest.Header | None = ...,
         data: _builtins.bytes = ...,
-        commit_size: _builtins.int | None = ...,
+        commit: _file_service_pb2.UploadCommit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_commit_size", b"_commit_size", "commit_size", b"commit_size"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "header", b"header", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_commit_size", b"_commit_size", "commit_size", b"commit_size", "data", b"data"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "header", b"header", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__commit_size: _TypeAlias = _typing.Literal["commit_size"]  # noqa: Y015
-    _WhichOneofArgType__commit_size: _TypeAlias = _typing.Literal["_commit_size", b"_commit_size"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__commit_size) -> _WhichOneofReturnType__commit_size | None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "data", "commit"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___UploadAgentObjectRequest: _TypeAlias = UploadAgentObjectRequest  # noqa: Y015
 
 @_typing.final
 class UploadAgentObjectResponse(_message.Message):
-    """The stored object."""
+    """How an upload goes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    READY_FIELD_NUMBER: _builtins.int
+    HALT_FIELD_NUMBER: _builtins.int
     OBJECT_FIELD_NUMBER: _builtins.int
     @_builtins.property
+    def ready(self) -> _file_service_pb2.UploadReady:
+        """Send the data."""
+
+    @_builtins.property
+    def halt(self) -> _file_service_pb2.UploadHalt:
+        """Stop sending."""
+
+    @_builtins.property
     def object(self) -> Global___AgentObject:
-        """Its id and size."""
+        """It is stored."""
 
     def __init__(
         self,
         *,
+        ready: _file_service_pb2.UploadReady | None = ...,
+        halt: _file_service_pb2.UploadHalt | None = ...,
         object: Global___AgentObject | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["object", b"object"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "halt", b"halt", "object", b"object", "ready", b"ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["object", b"object"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "halt", b"halt", "object", b"object", "ready", b"ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "halt", "object"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___UploadAgentObjectResponse: _TypeAlias = UploadAgentObjectResponse  # noqa: Y015
 

@@ -73,7 +73,7 @@ class AgentServiceStub:
                 request_serializer=sandyard_dot_v1_dot_agent__pb2.DeleteAgentRequest.SerializeToString,
                 response_deserializer=sandyard_dot_v1_dot_agent__pb2.DeleteAgentResponse.FromString,
                 _registered_method=True)
-        self.UploadAgentObject = channel.stream_unary(
+        self.UploadAgentObject = channel.stream_stream(
                 '/sandyard.v1.AgentService/UploadAgentObject',
                 request_serializer=sandyard_dot_v1_dot_agent__pb2.UploadAgentObjectRequest.SerializeToString,
                 response_deserializer=sandyard_dot_v1_dot_agent__pb2.UploadAgentObjectResponse.FromString,
@@ -491,7 +491,7 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     request_deserializer=sandyard_dot_v1_dot_agent__pb2.DeleteAgentRequest.FromString,
                     response_serializer=sandyard_dot_v1_dot_agent__pb2.DeleteAgentResponse.SerializeToString,
             ),
-            'UploadAgentObject': grpc.stream_unary_rpc_method_handler(
+            'UploadAgentObject': grpc.stream_stream_rpc_method_handler(
                     servicer.UploadAgentObject,
                     request_deserializer=sandyard_dot_v1_dot_agent__pb2.UploadAgentObjectRequest.FromString,
                     response_serializer=sandyard_dot_v1_dot_agent__pb2.UploadAgentObjectResponse.SerializeToString,
@@ -816,7 +816,7 @@ class AgentService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
+        return grpc.experimental.stream_stream(
             request_iterator,
             target,
             '/sandyard.v1.AgentService/UploadAgentObject',

@@ -58,7 +58,7 @@ class AgentServiceStub:
     """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
     FAILED_PRECONDITION while an instance uses it.
     """
-    UploadAgentObject: _grpc.StreamUnaryMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]
+    UploadAgentObject: _grpc.StreamStreamMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]
     """Stores up to 5 GiB. A repeat gives the same id. RESOURCE_EXHAUSTED past the tenant's share."""
     DownloadAgentObject: _grpc.UnaryStreamMultiCallable[_agent_pb2.DownloadAgentObjectRequest, _agent_pb2.DownloadAgentObjectResponse]
     """Streams an object."""
@@ -150,7 +150,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
     FAILED_PRECONDITION while an instance uses it.
     """
-    UploadAgentObject: _aio.StreamUnaryMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]  # type: ignore[assignment]
+    UploadAgentObject: _aio.StreamStreamMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]  # type: ignore[assignment]
     """Stores up to 5 GiB. A repeat gives the same id. RESOURCE_EXHAUSTED past the tenant's share."""
     DownloadAgentObject: _aio.UnaryStreamMultiCallable[_agent_pb2.DownloadAgentObjectRequest, _agent_pb2.DownloadAgentObjectResponse]  # type: ignore[assignment]
     """Streams an object."""
@@ -281,7 +281,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_agent_pb2.UploadAgentObjectRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_agent_pb2.UploadAgentObjectResponse, _abc.Awaitable[_agent_pb2.UploadAgentObjectResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_agent_pb2.UploadAgentObjectResponse], _abc.AsyncIterator[_agent_pb2.UploadAgentObjectResponse]]:
         """Stores up to 5 GiB. A repeat gives the same id. RESOURCE_EXHAUSTED past the tenant's share."""
 
     @_abc_1.abstractmethod

@@ -1,0 +1,120 @@
+"""Agents' definitions and deploys: `client.agents`."""
+
+import builtins
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from typing import Unpack
+
+from sandyard._agent_files import Files, default_name
+from sandyard._async.agent import AsyncAgent
+from sandyard._async.agent_objects import AsyncAgentObjects
+from sandyard._async.transport import AsyncTransport
+from sandyard._fields import Seconds, build, duration, new_id
+from sandyard._spec import SandboxOptions, make_spec
+from sandyard.errors import InvalidArgument, Unavailable
+from sandyard.v1 import agent_pb2
+from sandyard.v1 import agent_service_pb2 as service
+from sandyard.v1.agent_extension_pb2 import AgentConfiguration
+
+
+class AsyncAgents:
+    def __init__(self, rpc: AsyncTransport) -> None:
+        self.objects = AsyncAgentObjects(rpc)
+        self._rpc = rpc
+        self._stub = self.objects.stub
+
+    async def deploy(
+        self,
+        folder: Files | None = None,
+        *,
+        agent: str | None = None,
+        version: int = 0,
+        sandbox: str | None = None,
+        install_from: str | None = None,
+        container: str | None = None,
+        ready_timeout: Seconds | None = None,
+        configuration: AgentConfiguration | None = None,
+        request_id: str | None = None,
+        on_progress: Callable[[str | bytes], None] | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> AsyncAgent:
+        """Deploys a folder, or an `agent` that was put before, and returns once its card answers.
+
+        `name`, `labels`, `env`, `ttl` and `idle_timeout` belong to the instance; the other options shape
+        its sandbox. `sandbox` borrows one. `install_from` names an instance whose card declares how to
+        install it there. `on_progress` gets each step as text, and set-up output as bytes.
+        """
+        if not (folder is not None or install_from or agent) or (install_from and folder is not None):
+            raise InvalidArgument.at("folder", "give one of `folder`, `agent` and `install_from`")
+        own = {key: options.pop(key, None) for key in ("name", "labels", "env")}  # type: ignore[misc]
+        request = build(
+            service.DeployAgentRequest,
+            **own,
+            ttl=duration(options.pop("ttl", None), "ttl"),
+            idle_timeout=duration(options.pop("idle_timeout", None), "idle_timeout"),
+            ready_timeout=duration(ready_timeout, "ready_timeout"),
+            spec=make_spec(options),
+            version=version,
+            sandbox=sandbox,
+            configuration=configuration,
+            request_id=request_id or new_id(),
+        )
+        if folder is not None:
+            request.put.CopyFrom(await self._put_request(folder, agent))
+        elif install_from:
+            request.install.instance, request.install.container = install_from, container or ""
+        else:
+            request.agent = agent or ""
+        async with aclosing(self._rpc.stream(self._stub.DeployAgent, request)) as replies:
+            async for reply in replies:
+                if reply.HasField("instance"):
+                    return AsyncAgent(self.objects, reply.instance, owned=True)
+                if on_progress and not reply.HasField("heartbeat"):
+                    on_progress(reply.progress or reply.output)
+        raise Unavailable("the deploy ended without an instance")
+
+    async def get(self, instance: str) -> AsyncAgent:
+        """An instance, by id or name."""
+        request = build(service.GetAgentInstanceRequest, instance=instance)
+        return AsyncAgent(self.objects, (await self._rpc.call(self._stub.GetAgentInstance, request)).instance)
+
+    async def list(
+        self, *, agent: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[AsyncAgent]:
+        """The instances, newest first."""
+        request = build(service.ListAgentInstancesRequest, agent=agent, labels=labels)
+        pages = self._rpc.pages(self._stub.ListAgentInstances, request)
+        return [AsyncAgent(self.objects, instance) async for page in pages for instance in page.instances]
+
+    async def put(self, folder: Files, name: str | None = None) -> agent_pb2.AgentVersion:
+        """Stores a folder as an agent's newest version, unless it already is."""
+        return (await self._rpc.call(self._stub.PutAgent, await self._put_request(folder, name))).version
+
+    async def definition(self, name: str, version: int = 0) -> agent_pb2.GetAgentResponse:
+        request = build(agent_pb2.GetAgentRequest, agent=name, version=version)
+        return await self._rpc.call(self._stub.GetAgent, request)
+
+    async def definitions(self) -> builtins.list[agent_pb2.Agent]:
+        pages = self._rpc.pages(self._stub.ListAgents, agent_pb2.ListAgentsRequest())
+        return [agent async for page in pages for agent in page.agents]
+
+    async def versions(self, name: str) -> builtins.list[agent_pb2.AgentVersion]:
+        pages = self._rpc.pages(
+            self._stub.ListAgentVersions, build(agent_pb2.ListAgentVersionsRequest, agent=name)
+        )
+        return [version async for page in pages for version in page.versions]
+
+    async def set_metadata(self, name: str, metadata: Mapping[str, str], *, revision: int) -> agent_pb2.Agent:
+        """Raises Aborted if the agent has changed since `revision`."""
+        request = build(agent_pb2.UpdateAgentRequest, agent=name, metadata=metadata, revision=revision)
+        return (await self._rpc.call(self._stub.UpdateAgent, request)).agent
+
+    async def delete_definition(self, name: str, version: int = 0) -> None:
+        """Deletes one version, or all of them."""
+        await self._rpc.call(
+            self._stub.DeleteAgent, build(agent_pb2.DeleteAgentRequest, agent=name, version=version)
+        )
+
+    async def _put_request(self, folder: Files, name: str | None) -> agent_pb2.PutAgentRequest:
+        files = await self.objects.file_set(folder)
+        return build(agent_pb2.PutAgentRequest, name=name, folder=files, default_name=default_name(folder))

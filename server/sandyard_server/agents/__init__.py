@@ -1,0 +1,1 @@
+"""A2A agents: their definitions, their instances, and the ways to talk to them."""
