@@ -1,6 +1,6 @@
 """The only module that touches aiodocker. Every call is bounded, and every failure is one of our errors.
 
-It sends requests through aiodocker's `_query`, because the public wrappers read archives whole and take
+It sends requests through aiodocker's `_do_query`, because the public wrappers read archives whole and take
 a broken stream for a finished one.
 """
 
@@ -207,6 +207,12 @@ class Daemon:
         self, method: str, path: str, params: Mapping[str, Any], data: Any, headers: Mapping[str, str]
     ) -> "ClientResponse":
         docker = await self._client()
+        if method == "HEAD":
+            # aiodocker would parse the empty body of an error.
+            response = await docker.session.head(docker._canonicalize_url(path, versioned_api=False), params=params)
+            if not response.ok:
+                raise Refusal(response.status, f"{response.reason} for {params.get('path')}")
+            return response
         return await docker._do_query(path, method, params=params, data=data, headers=headers)
 
     async def _client(self) -> "Docker":

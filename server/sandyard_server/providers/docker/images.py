@@ -121,8 +121,8 @@ def config_of(image: Json) -> ImageConfig:
     variables = (entry.partition("=") for entry in config.get("Env") or [])
     return ImageConfig(
         env={key: value for key, _, value in variables if key},
-        user=config.get("User"),
-        cwd=config.get("WorkingDir"),
+        user=config.get("User") or "",
+        cwd=config.get("WorkingDir") or "",
         entrypoint=config.get("Entrypoint"),
         cmd=config.get("Cmd"),
         digest=image["Id"],

@@ -109,7 +109,7 @@ class Snapshots:
     async def _export(
         self, container_id: str, file: IO[bytes], omit: list[str], own: list[str], mounts: list[str]
     ) -> list[str]:
-        parts = [("export", {}, "/", [*omit, *own])]
+        parts: list[tuple[str, Json, str, list[str]]] = [("export", {}, "/", [*omit, *own])]
         for volume in own:
             below = [mount for mount in mounts if mount != volume and is_within(mount, volume)]
             parts.append(("archive", {"path": volume}, posixpath.dirname(volume), [*omit, *below]))
