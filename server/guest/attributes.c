@@ -29,7 +29,8 @@ Attributes take_attributes(Fields *fields) {
 }
 
 Attributes attributes_of(const struct stat *status) {
-    return (Attributes){true, true, true, status->st_mode & 07777, status->st_uid, status->st_gid, status->st_mtim};
+    return (Attributes){true,           true,           true,           status->st_mode & 07777,
+                        status->st_uid, status->st_gid, status->st_mtim};
 }
 
 static void change_owner(int fd, const struct stat *status, const Attributes *attributes) {

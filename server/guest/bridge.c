@@ -32,7 +32,8 @@ static void update(Side *side) {
         /* A side that has ended its output is still watched for a hang-up, or it would stay for good. */
         uint32_t hang_up = side->wrote_all ? 0 : EPOLLHUP;
         if (over) watch_close(&side->socket);
-        else watch_set(&side->socket, (reading ? EPOLLIN : 0) | (side->waiting.size ? EPOLLOUT : 0) | hang_up);
+        else
+            watch_set(&side->socket, (reading ? EPOLLIN : 0) | (side->waiting.size ? EPOLLOUT : 0) | hang_up);
     }
     if (!over) return;
     free(sides);
@@ -45,7 +46,8 @@ static void side_ready(Watch *watch, uint32_t events) {
     if (!side->read_all && !other->waiting.size && events & ~(uint32_t)EPOLLOUT) {
         ssize_t count = read(watch->fd, scratch, CHUNK);
         if (count <= 0) side->read_all = !count || !would_block();
-        else if (!backlog_write(&other->waiting, other->socket.fd, (Bytes){scratch, (size_t)count}, (Bytes){0}))
+        else if (!backlog_write(&other->waiting, other->socket.fd, (Bytes){scratch, (size_t)count},
+                                (Bytes){0}))
             stop_writing(other);
     }
     update(side);

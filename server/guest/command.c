@@ -62,10 +62,11 @@ void command_put_result(Payload *to, const Command *command) {
     put_text(to, command->message ? command->message : "");
 }
 
+/* Makes room for one more. A command that is being read stays. */
 static void forget_oldest(void) {
     EACH(link, &finished) {
         Command *command = OWNER(link, Command, in_queue);
-        if (finished_count <= MAX_FINISHED) return;
+        if (finished_count < MAX_FINISHED) return;
         if (command->readers.next != &command->readers) continue;
         output_free(command);
         list_remove(&command->by_age);
@@ -247,7 +248,8 @@ void serve_exec(Peer *peer, Fields *fields) {
         /* The caller has output of it, so it ran and was forgotten. It must not run again. */
         peer_fail(peer, ERROR_NOT_FOUND, "the sandbox no longer knows command %s", id);
     } else if (supervised_count == MAX_SUPERVISED || !(command = create(id, fingerprint, &launch))) {
-        peer_fail(peer, ERROR_EXHAUSTED, "the sandbox has no room for more than %zu commands", supervised_count);
+        peer_fail(peer, ERROR_EXHAUSTED, "the sandbox has no room for more than %zu commands",
+                  supervised_count);
     } else {
         start(command, &launch, rows, columns, !input.size && !keep_stdin_open);
         if (timeout_ms && command->supervisor) timer_set(&command->timer, timeout_ms, time_out);

@@ -53,7 +53,8 @@ bool draft_publish(int fd, int folder, const char *name, bool replace) {
     if (!*draft_name) {
         if (!linkat(AT_FDCWD, descriptor_path(fd), folder, name, AT_SYMLINK_FOLLOW)) return true;
         if (errno != EEXIST || !replace) return false;
-        if (linkat(AT_FDCWD, descriptor_path(fd), folder, name_draft(folder), AT_SYMLINK_FOLLOW)) return false;
+        if (linkat(AT_FDCWD, descriptor_path(fd), folder, name_draft(folder), AT_SYMLINK_FOLLOW))
+            return false;
     }
     if (rename_at(draft_folder, draft_name, folder, name, replace)) return false;
     *draft_name = 0;

@@ -70,7 +70,8 @@ static const uint8_t *receive(size_t size) {
         received_at = 0;
     }
     while (received_size - received_at < size) {
-        /* A little more than is needed: many small frames in one read, and little to move after a large one. */
+        /* A little more than is needed: many small frames in one read, and little to move after a large one.
+         */
         size_t most = LEAST(sizeof received, received_at + size + 32 * KIB) - received_size;
         ssize_t count = read(server, received + received_size, most);
         if (count == 0 || (count < 0 && errno != EINTR)) abandon();
@@ -99,6 +100,8 @@ void job_done(const Payload *reply) {
 _Noreturn static void end_with_error(ErrorKind kind, int number, const char *message) {
     Payload error = *error_payload(kind, number, message, job_path);
     undo();
+    /* A file that is gone takes up its space until it is closed, and the caller may try again at once. */
+    close_all_except(&server, 1);
     job_send(FRAME_ERROR, error.data, error.size);
     job_flush();
     /* Closing with input unread would reset the connection, and the error might never be read. */

@@ -14,7 +14,8 @@ static uint64_t number(const char *option, const char *text, uint64_t most) {
 
 static int descriptor(const char *option, const char *text) {
     int fd = (int)number(option, text, INT_MAX);
-    if (fd < 3 || fcntl(fd, F_SETFD, FD_CLOEXEC)) die("%s: %s is not an open descriptor above 2", option, text);
+    if (fd < 3 || fcntl(fd, F_SETFD, FD_CLOEXEC))
+        die("%s: %s is not an open descriptor above 2", option, text);
     return fd;
 }
 
@@ -60,8 +61,13 @@ static void read_option(Options *options, const char *name, char *value) {
 }
 
 _Noreturn static void run_serve(char **arguments) {
-    Options options = {.listen_fd = -1, .spool_fd = -1, .oom_fd = -1, .ready_fd = -1,
-                       .stream_bytes = 16 * MIB, .total_bytes = 128 * MIB, .patience_ms = 60000};
+    Options options = {.listen_fd = -1,
+                       .spool_fd = -1,
+                       .oom_fd = -1,
+                       .ready_fd = -1,
+                       .stream_bytes = 16 * MIB,
+                       .total_bytes = 128 * MIB,
+                       .patience_ms = 60000};
     while (*arguments) {
         const char *name = *arguments++;
         if (!strcmp(name, "--make-tmp")) options.make_tmp = true;

@@ -20,7 +20,8 @@ static void remove_tree(int parent, const char *name, int depth) {
     /* Some file systems skip names when others are removed during a listing. */
     for (int round = 0; round < 8; round++) {
         rewinddir(folder);
-        for (struct dirent *entry; (entry = next_entry(folder));) remove_tree(dirfd(folder), entry->d_name, depth + 1);
+        for (struct dirent *entry; (entry = next_entry(folder));)
+            remove_tree(dirfd(folder), entry->d_name, depth + 1);
         error = unlinkat(parent, name, AT_REMOVEDIR) ? errno : 0;
         if (error != ENOTEMPTY) break;
     }
@@ -94,7 +95,8 @@ static void copy_tree(int from_parent, const char *from_name, int to_parent, con
 
 static void remove_copy(void) {
     struct stat status;
-    if (!fstatat(target.folder, copy_name, &status, AT_SYMLINK_NOFOLLOW)) remove_tree(target.folder, copy_name, 1);
+    if (!fstatat(target.folder, copy_name, &status, AT_SYMLINK_NOFOLLOW))
+        remove_tree(target.folder, copy_name, 1);
 }
 
 void job_move(const char *path, Fields *fields) {
@@ -110,7 +112,8 @@ void job_move(const char *path, Fields *fields) {
     if (!rename_at(source.folder, source.name, target.folder, target.name, overwrite)) return;
     if (errno != EXDEV) job_fail(errno, NULL);
 
-    if (!overwrite && !fstatat(target.folder, target.name, &status, AT_SYMLINK_NOFOLLOW)) job_fail(EEXIST, NULL);
+    if (!overwrite && !fstatat(target.folder, target.name, &status, AT_SYMLINK_NOFOLLOW))
+        job_fail(EEXIST, NULL);
     job_path = path;
     must(faccessat(source.folder, ".", W_OK, 0));
     strcpy(copy_name, temporary_name());

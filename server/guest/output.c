@@ -160,7 +160,8 @@ static void pipe_ready(Watch *watch, uint32_t events UNUSED) {
 void output_init(Command *command) {
     list_init(&command->readers);
     for (Stream *stream = command->streams; stream < command->streams + 2; stream++)
-        *stream = (Stream){.pipe = {.fd = -1, .ready = pipe_ready}, .final_size = UINT64_MAX, .command = command};
+        *stream =
+            (Stream){.pipe = {.fd = -1, .ready = pipe_ready}, .final_size = UINT64_MAX, .command = command};
 }
 
 void output_seal(Command *command) {

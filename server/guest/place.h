@@ -1,4 +1,5 @@
-/* Resolves paths one name at a time, by descriptor, so the place that is checked is the place that is used. */
+/* Resolves paths one name at a time, by descriptor, so the place that is checked is the place that is used.
+ */
 #pragma once
 #include "attributes.h"
 

@@ -52,7 +52,8 @@ static void dial_next(Dial *dial, int error) {
         dial->tried_v6 = error;
         watch_close(&dial->socket);
         dial->socket.fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-        if (dial->socket.fd >= 0 && (!connect(dial->socket.fd, &address.any, address.size) || errno == EINPROGRESS)) {
+        if (dial->socket.fd >= 0 &&
+            (!connect(dial->socket.fd, &address.any, address.size) || errno == EINPROGRESS)) {
             watch_set(&dial->socket, EPOLLOUT);
             return;
         }
@@ -155,7 +156,8 @@ static void server_gone(Peer *peer) {
 /* Returns the port that is bound to this address, and binds it if none is. */
 static Port *bind_port(const Address *address) {
     EACH(link, &ports) {
-        if (!memcmp(&OWNER(link, Port, link)->address, address, sizeof *address)) return OWNER(link, Port, link);
+        if (!memcmp(&OWNER(link, Port, link)->address, address, sizeof *address))
+            return OWNER(link, Port, link);
     }
     errno = EMFILE;
     int fd = port_count < MAX_PORTS ? listen_on(address) : -1;
@@ -180,7 +182,9 @@ void serve_listen(Peer *peer, Fields *fields) {
     Address address = address_of(ip, number);
     Port *port = bind_port(&address);
     if (!port) {
-        ErrorKind kind = errno == EADDRINUSE ? ERROR_EXISTS : errno == EMFILE ? ERROR_EXHAUSTED : ERROR_PRECONDITION;
+        ErrorKind kind = errno == EADDRINUSE ? ERROR_EXISTS
+                         : errno == EMFILE   ? ERROR_EXHAUSTED
+                                             : ERROR_PRECONDITION;
         peer_fail(peer, kind, "cannot listen on port %u in the sandbox: %s", number, strerror(errno));
         return;
     }

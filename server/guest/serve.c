@@ -88,7 +88,8 @@ static void signalled(Watch *watch UNUSED, uint32_t events UNUSED) {
         if (getpid() != 1 || (info.ssi_code == SI_USER && !info.ssi_pid)) end(0);
     }
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) commands_child_changed(pid, status);
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;)
+        commands_child_changed(pid, status);
 }
 
 static void take_signals(void) {

@@ -181,7 +181,8 @@ void supervise(const Launch *launch, int reports) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t command = start(launch), ended;
     report((Report){.kind = REPORT_STARTED, .value = command});
-    for (int fd = 0; fd < 3; fd++) close(launch->stdio[fd]);
+    /* A terminal that nobody holds would hang up on a command that has only redirected its streams. */
+    for (int fd = launch->terminal; fd < 3; fd++) close(launch->stdio[fd]);
     for (int status; (ended = wait(&status)) > 0 || errno == EINTR;) {
         if (ended != command) continue;
         report((Report){.kind = REPORT_ENDED, .value = status});

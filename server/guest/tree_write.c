@@ -66,7 +66,8 @@ static void find_member(const char *path) {
 
 /* Clears the way for something that is not a folder. As with tar, only an empty folder gives way. */
 static void clear_name(void) {
-    if (unlinkat(parent, name, 0) && errno != ENOENT) must(errno == EISDIR ? unlinkat(parent, name, AT_REMOVEDIR) : -1);
+    if (unlinkat(parent, name, 0) && errno != ENOENT)
+        must(errno == EISDIR ? unlinkat(parent, name, AT_REMOVEDIR) : -1);
     /* It may have been a link on the way to the parent. */
     *parent_asked = 0;
 }

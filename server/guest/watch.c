@@ -64,7 +64,8 @@ static void add_tree(int parent, const char *name, bool is_new) {
     for (struct dirent *entry; (entry = next_entry(folder)); path[length] = 0) {
         if (!path_join(path, entry->d_name)) continue;
         if (is_new) send_change(CHANGE_CREATED, entry->d_type == DT_DIR, path);
-        if (entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN) add_tree(dirfd(folder), entry->d_name, is_new);
+        if (entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN)
+            add_tree(dirfd(folder), entry->d_name, is_new);
     }
     closedir(folder);
 }

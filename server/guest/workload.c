@@ -116,7 +116,8 @@ size_t kill_descendants(pid_t root) {
         more = false;
         for (Process *process = table; count && process < table + count; process++) {
             if (process->doomed) continue;
-            Process *parent = bsearch(&(Process){.pid = process->parent}, table, count, sizeof *table, by_pid);
+            Process *parent =
+                bsearch(&(Process){.pid = process->parent}, table, count, sizeof *table, by_pid);
             if (process->parent != root && !(parent && parent->doomed)) continue;
             more = process->doomed = true;
             alive += !process->zombie;

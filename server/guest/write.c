@@ -84,7 +84,8 @@ void job_write(const char *path, Fields *fields) {
     job_check(fields);
     place_find(&place, path, PLACE_WRITE | PLACE_NEW_PARENTS | (exclusive ? 0 : PLACE_FOLLOW));
     if (path[strlen(path) - 1] == '/') job_fail(EISDIR, NULL);
-    bool exists = !place_lacks_parents(&place) && !fstatat(place.folder, place.name, &before, AT_SYMLINK_NOFOLLOW);
+    bool exists =
+        !place_lacks_parents(&place) && !fstatat(place.folder, place.name, &before, AT_SYMLINK_NOFOLLOW);
     if (exists && exclusive) job_fail(EEXIST, NULL);
     if (exists) open_target(append);
 

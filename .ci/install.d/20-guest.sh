@@ -1,0 +1,1 @@
+apt_install clang libclang-rt-dev util-linux
