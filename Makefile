@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode each of the many Python processes takes several times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST_FLAGS ?= -n 3 --dist loadgroup
 
 # The type stub generator also writes empty files for protos that hold no service.

@@ -1,12 +1,17 @@
 """How the project's tests are spread over workers, and what a skip means in CI."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from sandyard_conformance.plugin import SUITE, target_of
+
+# Tests start hundreds of Python processes, which must not each compile every module again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
