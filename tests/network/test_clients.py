@@ -148,8 +148,8 @@ def test_npm(reach):
     version = {"name": "tiny", "version": "1.0.0", "dist": {"tarball": f"{page.url}/tiny.tgz"}}
     index = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
     page.files = {"/tiny": json.dumps(index).encode(), "/tiny.tgz": tarball.getvalue()}
-    install = f"npm install --silent --no-audit --no-update-notifier --registry {page.url} tiny"
-    assert output(box.exec(f"{install} && cat node_modules/tiny/package.json")) == manifest.decode()
+    install = f"npm install --fetch-retries 0 --no-audit --no-update-notifier --registry {page.url} tiny"
+    assert output(box.exec(f"{install} >&2 && cat node_modules/tiny/package.json")) == manifest.decode()
 
 
 @one_way

@@ -14,7 +14,12 @@ from sandyard_conformance.internet import Background
 from sandyard_conformance.online import curl, logged, output, read_until, serve_inside
 from sandyard_server.addresses import PROXY_INSIDE
 
-LISTENER = "import socket, sys, time; s = socket.create_server(('', int(sys.argv[1]))); print('ready'); time.sleep(300)"
+LISTENER = """
+import socket, sys, time
+listener = socket.create_server(("", int(sys.argv[1])))
+print("ready")
+time.sleep(300)
+"""
 
 HOLD_CONNECTIONS = f"""
 import select, socket, time
