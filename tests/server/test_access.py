@@ -150,14 +150,17 @@ def test_mutual_tls_admits_only_certificates_of_its_authority(tmp_path):
             with Client(server.addresses[1], token, tls=tls, connect_timeout=1) as yard:
                 return yard.providers()
 
-        trusted = TLS(authority.certificate, *authority.issue("client"))
+        def showing(certificate=None, key=None):
+            return TLS(ca=authority.certificate, certificate=certificate, key=key)
+
+        trusted = showing(*authority.issue("client"))
         assert providers(trusted)
         with pytest.raises(sandyard.Unauthenticated):
             providers(trusted, "wrong")
         for refused in (
             False,
-            TLS(authority.certificate),
-            TLS(authority.certificate, *other.issue("stranger")),
+            showing(),
+            showing(*other.issue("stranger")),
         ):
             with pytest.raises(sandyard.Unavailable):
                 providers(refused)

@@ -61,7 +61,8 @@ def test_bad_config_is_named(server, args, config, named):
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     file = tmp_path / "config.toml"
     file.write_bytes(
-        b'\xef\xbb\xbflog_level = "debug"\r\nlog_format = "json"\r\n[sandboxes]\r\nmax_count = 5\r\nlog_mib = 2\r\n'
+        b'\xef\xbb\xbflog_level = "debug"\r\nlog_format = "json"\r\n'
+        b"[sandboxes]\r\nmax_count = 5\r\nlog_mib = 2\r\n"
     )
     monkeypatch.setenv("SANDYARD_LOG_LEVEL", "warning")
     monkeypatch.setenv("SANDYARD_SANDBOXES__MAX_COUNT", "7")
@@ -97,10 +98,10 @@ def test_a_shutdown_ends_streams_and_leaves_their_commands_running(new_server):
 def test_what_has_no_record_is_removed_and_anothers_is_left(target, new_server, box):
     server = new_server()
     orphan = server.client().create()
+    assert target.leftovers(server, orphan.id)
     server.stop()
     with sqlite3.connect(server.state_dir / "sandyard.db") as db:
         db.execute("DELETE FROM sandboxes")
-    assert target.leftovers(server, orphan.id)
     server.start()
     wait_until(lambda: not target.leftovers(server, orphan.id))
     assert box.exec("echo untouched").stdout == b"untouched\n"
@@ -110,9 +111,7 @@ def test_a_database_from_a_newer_release_is_refused_untouched():
     with Server() as server:
         server.stop()
         with sqlite3.connect(server.state_dir / "sandyard.db") as db:
-            db.execute(
-                "INSERT INTO _sqlite_migrations (migration_set, name, applied_at) VALUES ('sandboxes', 'v99', '')"
-            )
+            db.execute("INSERT INTO _sqlite_migrations VALUES (NULL, 'sandboxes', 'v99', '')")
         assert "newer Sandyard" in server.cli("serve").stderr.decode()
         with sqlite3.connect(server.state_dir / "sandyard.db") as db:
             db.execute("DELETE FROM _sqlite_migrations WHERE name = 'v99'")

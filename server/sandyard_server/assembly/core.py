@@ -28,7 +28,8 @@ async def open_core(settings: Settings, state_dir: Path, stack: AsyncExitStack) 
     sandbox_settings = settings.section("sandboxes", SandboxSettings)
     profiles = Profiles(settings.tables("profiles", dict[str, Any]))
     quotas = settings.tables("quotas", Quota)
-    provider_tables = {"local": {}} | settings.tables("providers", dict[str, Any])
+    provider_tables: dict[str, dict[str, Any]] = {"local": {}}
+    provider_tables |= settings.tables("providers", dict[str, Any])
     for name in as_list(settings.general.enable):
         provider_tables.setdefault(name, {})
 

@@ -85,8 +85,9 @@ class Dispatcher:
             if streams_replies:
                 await self._stream(call, handler(request, call.caller), context, rule.heartbeat)
                 return None
-            call.reply = await handler(request, call.caller)
-            return call.reply
+            reply: Message = await handler(request, call.caller)
+            call.reply = reply
+            return reply
 
         async def serve(data: Any, context: Context) -> Message | None:
             metadata: Any = context.invocation_metadata()
@@ -115,9 +116,8 @@ class Dispatcher:
         caller, lifetime = self._authenticate(call)
         call.caller = caller
         if caller.role < call.role:
-            raise PermissionDenied(
-                f"{call.method} needs the {call.role.name.lower()} role, and this is {caller.role.name.lower()}"
-            )
+            needed, held = call.role.name.lower(), caller.role.name.lower()
+            raise PermissionDenied(f"{call.method} needs the {needed} role, and the token has {held}")
         siblings = self._open[caller.tenant]
         if len(siblings) >= self._settings.max_open_per_tenant and not call.method.endswith(_NEVER_REFUSED):
             raise ResourceExhausted(f"the tenant has {len(siblings):,} calls open, which is the limit")
@@ -219,7 +219,7 @@ def _decode(kind: type[Message], data: bytes) -> Message:
 
 
 async def _requests(call: Call, kind: type[Message], context: Context) -> AsyncIterator[Message]:
-    while (data := await context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+    while (data := await context.read()) is not grpc.aio.EOF:
         request = _decode(kind, data)
         if call.request is None:
             call.request = request

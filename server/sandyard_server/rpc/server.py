@@ -55,7 +55,7 @@ class RpcServer:
         """Gives the addresses as they were bound."""
         server = grpc.aio.server(options=_OPTIONS)
         names = [self._register(server, service, handlers) for service in services()]
-        checker = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        checker = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
         for name in ("", *names):
             await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
