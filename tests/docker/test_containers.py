@@ -4,7 +4,7 @@ import pytest
 
 from harness import images, wait_until
 from sandyard import FailedPrecondition, Unsupported
-from sandyard.v1.sandbox_pb2 import END_REASON_LOST, END_REASON_OUT_OF_MEMORY
+from sandyard.v1.sandbox_pb2 import END_REASON_LOST, END_REASON_OUT_OF_MEMORY, SANDBOX_STATE_FAILED
 
 everywhere = pytest.mark.targets("docker", "docker-remote", "docker-gvisor")
 GUEST = "/dev/sandyard/sandyard-guest"
@@ -119,7 +119,7 @@ def test_150_open_commands_do_not_block_a_delete(target, server, create):
 def test_a_sandbox_that_is_killed_whole_for_memory_says_so(create):
     box = create(memory_mib=128)
     box.spawn(["python3", "-c", "b = b'x' * (600 << 20)"])
-    wait_until(lambda: box.refresh().state == "failed")
+    wait_until(lambda: box.refresh().state == SANDBOX_STATE_FAILED)
     assert box.info.ending.reason == END_REASON_OUT_OF_MEMORY
 
 
@@ -127,7 +127,7 @@ def test_a_sandbox_that_is_killed_whole_for_memory_says_so(create):
 def test_a_killed_container_is_failed_and_starts_again(target, box):
     box.exec("echo kept >/workspace/a")
     target.daemon.api.post(f"/containers/{box.info.provider_ref}/kill").raise_for_status()
-    wait_until(lambda: box.refresh().state == "failed")
+    wait_until(lambda: box.refresh().state == SANDBOX_STATE_FAILED)
     assert (box.info.ending.reason, box.info.ending.message) == (END_REASON_LOST, "its container was killed")
     box.start()
     assert box.exec("cat /workspace/a").stdout == b"kept\n"

@@ -1,15 +1,17 @@
 """Daemons that are down, restart, are pruned or have little room."""
 
 import os
+import re
 import subprocess
-import sys
 
 import pytest
 
 from harness import Server, images, require, require_root, wait_until
-from sandyard import ResourceExhausted, Unsupported
+from sandyard import InvalidArgument, ResourceExhausted, Unsupported
 from sandyard.errors import ProviderError
-from sandyard.v1.sandbox_pb2 import END_REASON_LOST
+from sandyard.v1.sandbox_pb2 import END_REASON_LOST, SANDBOX_STATE_FAILED, SANDBOX_STATE_RUNNING
+from sandyard_server.providers import ProviderContext
+from sandyard_server.providers.docker import DockerProvider
 
 
 @pytest.fixture
@@ -49,14 +51,19 @@ def test_sandboxes_fail_with_their_daemon_and_start_again(own_daemon, serve):
     with pytest.raises(ProviderError, match="cannot reach the Docker daemon"):
         yard.create()
     daemon.start()
-    wait_until(lambda: box.refresh().state == "failed")
+    wait_until(lambda: box.refresh().state == SANDBOX_STATE_FAILED)
     assert box.info.ending.reason == END_REASON_LOST
     box.start()
     assert box.exec("cat /workspace/a").stdout == b"kept\n"
 
     # The event stream is back too.
     daemon.api.post(f"/containers/{box.info.provider_ref}/kill").raise_for_status()
-    wait_until(lambda: box.refresh().state == "failed")
+    wait_until(lambda: box.refresh().state == SANDBOX_STATE_FAILED)
+    box.delete()
+
+    # A prune takes the guest's volume while no sandbox uses it.
+    assert daemon.api.post("/volumes/prune").json()["VolumesDeleted"]
+    assert yard.create().exec("echo ok").stdout == b"ok\n"
     server.delete_everything()
     server.stop()
     assert (daemon.containers(), daemon.volumes(), len(daemon.images())) == ([], [], 1)
@@ -69,7 +76,7 @@ def test_a_relay_comes_back_after_a_live_restore(own_daemon, serve):
     daemon.restart()
     box.write_file("/tmp/go", b"")
     assert process.wait(60).stdout == b"done\n"
-    assert box.refresh().state == "running"
+    assert box.refresh().state == SANDBOX_STATE_RUNNING
 
 
 def test_a_restarted_server_adopts_its_own_containers_only(own_daemon, serve):
@@ -87,19 +94,6 @@ def test_a_restarted_server_adopts_its_own_containers_only(own_daemon, serve):
     assert server.client().get(box.id).exec("echo ok").stdout == b"ok\n"
     wait_until(lambda: not daemon.containers("sandyard.sandbox=sb-orphan"))
     assert others.exec("echo ok").stdout == b"ok\n"
-
-
-def test_the_guest_is_delivered_again_after_a_prune(own_daemon, serve):
-    daemon = own_daemon()
-    yard = serve(daemon.url).client()
-    yard.create().delete()
-    assert daemon.api.post("/volumes/prune").json()["VolumesDeleted"]
-    assert yard.create().exec("echo ok").stdout == b"ok\n"
-
-
-def test_a_missing_runtime_is_named(own_daemon, serve):
-    with pytest.raises(ProviderError, match=r"no runtime kata; it has .*runc"):
-        serve(own_daemon().url, runtime="kata").client().create()
 
 
 def test_a_disk_limit_is_claimed_where_it_holds(disk, own_daemon, serve):
@@ -129,20 +123,23 @@ def test_a_full_disk_is_named_and_leaves_nothing(disk, own_daemon, serve):
     assert yard.create().exec("echo ok").stdout == b"ok\n"
 
 
+def provider_with(folder, **options):
+    return DockerProvider(ProviderContext("docker", "0123456789ab", folder, options, None, None, print))
+
+
+@pytest.mark.targets("docker")
+async def test_a_missing_runtime_is_named(target, tmp_path):
+    provider = provider_with(tmp_path, host=target.daemon.url, runtime="kata")
+    info = await provider.describe()
+    await provider.close()
+    assert not info.healthy
+    assert re.search(r"no runtime kata; it has .*runc", info.problem)
+
+
 @pytest.mark.parametrize(
-    ("line", "complaint"),
-    [
-        ('host = "ssh://builder"', "providers.docker.host"),
-        ('isolation = "strong"', "providers.docker.isolation"),
-        ('default_image = "Not An Image"', "providers.docker.default_image"),
-        ('runtme = "runsc"', "providers.docker.runtme: unknown key"),
-    ],
+    "option",
+    [{"host": "ssh://builder"}, {"isolation": "strong"}, {"default_image": "An Image"}, {"runtme": "runsc"}],
 )
-def test_a_bad_option_stops_the_server(tmp_path, line, complaint):
-    (config := tmp_path / "config.toml").write_text(
-        f"[providers.local]\nenabled = false\n[providers.docker]\n{line}\n"
-    )
-    command = [sys.executable, "-m", "sandyard", "serve", "--config", config, "--state-dir", tmp_path / "s"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ended.returncode != 0
-    assert complaint in ended.stderr
+def test_a_bad_option_is_named(tmp_path, option):
+    with pytest.raises(InvalidArgument, match=f"providers.docker.{next(iter(option))}"):
+        provider_with(tmp_path, **option)

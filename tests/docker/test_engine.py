@@ -3,7 +3,6 @@
 import pytest
 
 from harness import engine_image, images, wait_until
-from harness.registry import Registry
 from sandyard import Unsupported
 
 pytestmark = pytest.mark.targets("docker")

@@ -6,19 +6,20 @@ import re
 import secrets
 import tarfile
 import tempfile
-from collections.abc import AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable
 from pathlib import Path
 from typing import IO
 
 from sandyard.errors import ImageError, InvalidArgument, ResourceExhausted, Unsupported
 from sandyard_server.checks import MIB
 from sandyard_server.images import reference
-from sandyard_server.providers.docker.daemon import COPY_TIMEOUT, Daemon, Json, Refusal, chunks_of
+from sandyard_server.providers.docker.daemon import COPY_TIMEOUT, Daemon, Json, Refusal, chunks_of, ignoring
 from sandyard_server.providers.docker.images import Images, Report, as_header
 from sandyard_server.providers.docker.names import Names
 from sandyard_server.providers.docker.options import Options
 
 MAX_CONTEXT = 4096 * MIB
+_STEP_IMAGE = re.compile(r" ---> ([0-9a-f]{12})\n")
 _BASE = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)", re.IGNORECASE | re.MULTILINE)
 
 
@@ -52,10 +53,7 @@ class Builds:
                 "build", params, data=chunks_of(file), headers=headers, silence=COPY_TIMEOUT
             )
             try:
-                async with asyncio.timeout(COPY_TIMEOUT), contextlib.aclosing(messages):
-                    async for message in messages:
-                        for line in filter(str.strip, message.get("stream", "").splitlines()):
-                            report(line)
+                await self._follow(messages, report)
             except TimeoutError:
                 raise ImageError(f"the build took more than {COPY_TIMEOUT:g} seconds") from None
             except Refusal as refusal:
@@ -65,6 +63,27 @@ class Builds:
         if await self._daemon.find(f"images/{image}/json") is None:
             raise ImageError("the build was cut short")
         return image
+
+    async def _follow(self, messages: AsyncGenerator[Json, None], report: Report) -> None:
+        last_step = None
+        try:
+            async with asyncio.timeout(COPY_TIMEOUT), contextlib.aclosing(messages):
+                async for message in messages:
+                    text = message.get("stream", "")
+                    last_step = _STEP_IMAGE.fullmatch(text) or last_step
+                    for line in filter(str.strip, text.splitlines()):
+                        report(line)
+        except (Refusal, TimeoutError):
+            if last_step:
+                await self._discard(last_step[1])
+            raise
+
+    async def _discard(self, image_id: str) -> None:
+        """Removes the nameless images of a failed build's finished steps."""
+        image = await self._daemon.find(f"images/{image_id}/json")
+        if image and not image["RepoTags"] and not image["RepoDigests"]:
+            with ignoring(404, 409):
+                await self._daemon.call("DELETE", f"images/{image_id}")
 
 
 async def _receive(content: AsyncIterable[bytes], file: IO[bytes]) -> None:

@@ -209,7 +209,9 @@ class Daemon:
         docker = await self._client()
         if method == "HEAD":
             # aiodocker would parse the empty body of an error.
-            response = await docker.session.head(docker._canonicalize_url(path, versioned_api=False), params=params)
+            response = await docker.session.head(
+                docker._canonicalize_url(path, versioned_api=False), params=params
+            )
             if not response.ok:
                 raise Refusal(response.status, f"{response.reason} for {params.get('path')}")
             return response
