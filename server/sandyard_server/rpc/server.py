@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import pkgutil
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, cast
 
 import grpc
+from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -43,6 +45,20 @@ def services() -> Iterator[ServiceDescriptor]:
             ).DESCRIPTOR.services_by_name.values()
 
 
+class _Symbols:
+    """The default descriptor pool, but one that also finds methods, as `grpcurl describe` expects."""
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        pool = descriptor_pool.Default()
+        try:
+            return pool.FindFileContainingSymbol(symbol)
+        except KeyError:
+            return pool.FindMethodByName(symbol).containing_service.file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
+
+
 class RpcServer:
     def __init__(self, settings: Settings, tokens: Tokens, observers: Sequence[Observer]) -> None:
         self._insecure = settings.general.insecure
@@ -59,7 +75,9 @@ class RpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
         for name in ("", *names):
             await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, cast(Any, _Symbols())
+        )
         bound = [listen(server, address, self._tls, self._insecure) for address in addresses]
         await server.start()
         try:
