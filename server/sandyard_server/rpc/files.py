@@ -20,6 +20,7 @@ from sandyard_server.workspace.patch import apply_patch
 from sandyard_server.workspace.tar import TreeLimits
 
 _MAX_CONTENT = 3 * checks.MIB
+_ROOT = "0"
 
 
 class FileHandlers:
@@ -53,7 +54,7 @@ class FileHandlers:
             checked_attributes(request.attributes),
         )
         content = _content(request)
-        async with self._files(caller, request.sandbox, request.user) as files:
+        async with self._files(caller, request.sandbox, _actor(request)) as files:
             info = await files.write(
                 path, content, attributes, append=request.append, exclusive=request.exclusive
             )
@@ -67,7 +68,7 @@ class FileHandlers:
         header: pb.WriteFileRequest = await upload.header()
         path, attributes = chosen("path", header.path, header.raw_path), checked_attributes(header.attributes)
         content = upload.data(_content(header))
-        async with self._files(caller, header.sandbox, header.user) as files:
+        async with self._files(caller, header.sandbox, _actor(header)) as files:
             write = partial(
                 files.write, path, content, attributes, append=header.append, exclusive=header.exclusive
             )
@@ -96,7 +97,7 @@ class FileHandlers:
             chosen("path", request.path, request.raw_path),
             checked_attributes(request.attributes),
         )
-        async with self._files(caller, request.sandbox, request.user) as files:
+        async with self._files(caller, request.sandbox, _actor(request)) as files:
             await files.make_dir(path, attributes, parents=request.parents)
         return pb.MakeDirectoryResponse()
 
@@ -123,7 +124,7 @@ class FileHandlers:
             chosen("path", request.path, request.raw_path),
             checked_attributes(request.attributes),
         )
-        async with self._files(caller, request.sandbox, request.user) as files:
+        async with self._files(caller, request.sandbox, _actor(request)) as files:
             await files.set_attributes(path, attributes)
         return pb.SetFileAttributesResponse()
 
@@ -146,7 +147,7 @@ class FileHandlers:
         upload = Upload(requests)
         header: pb.UploadTreeRequest.Header = await upload.header()
         path = chosen("path", header.path, header.raw_path, default=b".")
-        async with self._files(caller, header.sandbox, header.user) as files:
+        async with self._files(caller, header.sandbox, header.user or (_ROOT if header.keep_owners else "")) as files:
             unpack = partial(
                 files.upload_tree, path, upload.data(), self._limits, keep_owners=header.keep_owners
             )
@@ -180,6 +181,11 @@ class FileHandlers:
     async def _files(self, caller: Caller, sandbox: str, user: str) -> AsyncIterator[Files]:
         async with self._sandboxes.use(caller, sandbox) as live:
             yield Files(live, user)
+
+
+def _actor(request: pb.WriteFileRequest | pb.MakeDirectoryRequest | pb.SetFileAttributesRequest) -> str:
+    """Only root can give a file away."""
+    return request.user or (_ROOT if request.attributes.owner else "")
 
 
 def _content(request: pb.WriteFileRequest) -> bytes:

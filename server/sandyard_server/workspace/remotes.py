@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from sandyard.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
+from sandyard.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, SandyardError
 from sandyard_server import checks, hostnames
+from sandyard_server.network import Egress
 from sandyard_server.secrets import Secrets
 
 
@@ -42,6 +43,18 @@ def parse_url(field: str, url: str) -> tuple[Remote, str]:
     except ValueError as problem:
         raise InvalidArgument.at(field, f"its host {problem}") from None
     return remote, remote.origin + parts.path
+
+
+async def failure(egress: Egress, field: str, remote: Remote, problem: str, denials: Sequence[str]) -> SandyardError:
+    """The error for a program that failed. `denials` come from its proxy, which knows the cause best."""
+    if denials:
+        try:
+            await egress.dialer.resolve(remote.host)
+        except PermissionDenied as error:
+            return PermissionDenied(f"{field}: {error}", field=field)
+        except SandyardError:
+            pass
+    return FailedPrecondition(f"{field}: {remote.origin}: {denials[-1] if denials else problem}", field=field)
 
 
 async def secret_for(secrets: Secrets, tenant: str, field: str, name: str, remotes: Sequence[Remote]) -> str:

@@ -48,9 +48,9 @@ class HostRoot(_Offer):
 
 class VolumeDriver(_Offer):
     #: The options that callers may set, each with the pattern that its value must match.
-    options: dict[str, re.Pattern[str]] = {}
+    options: dict[str, re.Pattern[str]] = Field(default_factory=dict)
     #: Options that are always set. A caller's option that appears here as `{name}` is not passed on itself.
-    fixed: dict[str, str] = {}
+    fixed: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _placeholders_known(self) -> Self:
@@ -62,15 +62,15 @@ class MountCommand(_Offer):
     #: Must exit with 0 once `{mountpoint}` is mounted.
     mount: _Argv
     #: Added to `mount` for a read-only mount.
-    read_only_args: list[str] = []
+    read_only_args: list[str] = Field(default_factory=list)
     #: Must exit with 0 only once every write is stored.
-    unmount: _Argv = ["umount", "{mountpoint}"]
-    options: dict[str, re.Pattern[str]] = {}
+    unmount: _Argv = Field(default=["umount", "{mountpoint}"])
+    options: dict[str, re.Pattern[str]] = Field(default_factory=dict)
     #: For each credential, the variable that carries it.
-    credentials: dict[str, str] = {}
-    env: dict[str, str] = {}
+    credentials: dict[str, str] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
     #: Where the command sends credentials. A bound secret must be bound to all of them.
-    hosts: list[str] = []
+    hosts: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _placeholders_known(self) -> Self:
@@ -82,9 +82,9 @@ class MountCommand(_Offer):
 
 
 class WorkspaceSettings(Section):
-    host_roots: list[HostRoot] = []
-    volume_drivers: dict[str, VolumeDriver] = {}
-    mount_commands: dict[str, MountCommand] = {}
+    host_roots: list[HostRoot] = Field(default_factory=list)
+    volume_drivers: dict[str, VolumeDriver] = Field(default_factory=dict)
+    mount_commands: dict[str, MountCommand] = Field(default_factory=dict)
     #: What one archive, checkout or manifest may unpack to.
     max_tree_mib: PositiveInt = DEFAULT_LIMITS.max_bytes >> 20
     max_tree_entries: PositiveInt = DEFAULT_LIMITS.max_entries

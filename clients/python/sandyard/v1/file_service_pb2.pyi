@@ -63,7 +63,7 @@ class FileAttributes(_message.Message):
     mode: _builtins.int
     """Permission bits, up to 07777."""
     owner: _builtins.str
-    """`user` or `user:group`. Giving a file away takes a call as root."""
+    """`user` or `user:group`. With it, a call that names no user acts as root."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp:
         """When its content last changed."""
@@ -903,7 +903,7 @@ class UploadTreeRequest(_message.Message):
         user: _builtins.str
         """Who writes, and so owns the files."""
         keep_owners: _builtins.bool
-        """Give members the archive's numeric owners. It takes a call as root."""
+        """Give members the archive's numeric owners. With it, a call that names no user acts as root."""
         def __init__(
             self,
             *,

@@ -119,7 +119,7 @@ class Manifest(_message.Message):
     EPHEMERAL_ENV_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___ManifestEntry]:
-        """At most 10,000."""
+        """At most 10,000, of which 64 are git entries."""
 
     @_builtins.property
     def users(self) -> _containers.RepeatedCompositeFieldContainer[Global___ManifestUser]:
@@ -186,8 +186,8 @@ class ManifestEntry(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     EPHEMERAL_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Relative to `/workspace`, with no `..`, and it may not lead out through a link. `.` is the
-    workspace itself. Missing parents are made.
+    """Relative to `/workspace`, with no `..`, and not through a link. At most 4,000 bytes. `.` is
+    the workspace itself. Missing parents are made.
     """
     text: _builtins.str
     """A file with this text."""
@@ -200,7 +200,7 @@ class ManifestEntry(_message.Message):
     owner: _builtins.str
     """`user` or `user:group` of all that the entry brings. Empty means the sandbox's user."""
     ephemeral: _builtins.bool
-    """Leaves the path out of snapshots and forks."""
+    """Leaves the path out of snapshots and forks. A sandbox has at most 256 such paths."""
     @_builtins.property
     def directory(self) -> Global___ManifestEntry.Directory:
         """A folder."""
@@ -334,7 +334,9 @@ class ManifestUser(_message.Message):
     name: _builtins.str
     """Up to 32 letters, digits, `_`, `.` and `-`, starting with a letter or `_`."""
     uid: _builtins.int
-    """Unset means the first free id from 1000. The account also gets a group of its own name."""
+    """Unset means the first free id from 1000, or 20000 for the spec's `user`. The account also gets a
+    group of its own name.
+    """
     home: _builtins.str
     """An absolute path, made if missing. Empty means `/home/NAME`."""
     shell: _builtins.str
@@ -455,7 +457,9 @@ class Mount(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Where it appears: absolute, or relative to `/workspace`. Not `/`, nor under `/proc`, `/sys` or `/dev`."""
+    """Where it appears: absolute, or relative to `/workspace`. It may not overlap `/proc`, `/sys`,
+    `/dev` or `/run/sandyard`.
+    """
     host_path: _builtins.str
     """A folder or file of the server's host, under the operator's `host_roots`."""
     workspace: _builtins.str

@@ -174,13 +174,7 @@ class Repositories:
                 try:
                     await self._bounded(field, folder, asyncio.create_task(checkout.fetch(dict(proxy.env))))
                 except _Failed as failure:
-                    if proxy.denials:
-                        raise PermissionDenied(
-                            f"{field}.url: {proxy.denials[-1]}", field=f"{field}.url"
-                        ) from None
-                    raise FailedPrecondition(
-                        f"{field}: cannot fetch {source.url[:300]}: {failure}", field=field
-                    ) from None
+                    raise await remotes.failure(self._egress, field, remote, str(failure), proxy.denials) from None
             yield checkout
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

@@ -93,20 +93,13 @@ class Buckets:
                     if errors is None:
                         errors = await self._mount(argv, env, mount, place, descriptor, proxy.port)
         except TimeoutError:
-            errors = None
-            if not proxy.denials:
-                raise DeadlineExceeded(f"{field}: {hosts[0].origin} did not answer in time") from None
-        else:
-            if errors is None:
-                return
-        if proxy.denials:
-            raise PermissionDenied(f"{field}: {proxy.denials[-1]}", field=field)
-        if errors and b"unknown flag" in errors:
+            errors = b"it did not answer in time"
+        if errors is None:
+            return
+        if b"unknown flag" in errors:
             raise Unsupported(f"buckets need rclone 1.71 or later, and {rclone} is older")
-        problem = programs.complaint(errors or b"", _spellings(credentials))
-        raise FailedPrecondition(
-            f"{field}: cannot mount {bucket.name} of {hosts[0].origin}: {problem}", field=field
-        )
+        problem = f"cannot mount {bucket.name}: {programs.complaint(errors, _spellings(credentials))}"
+        raise await remotes.failure(self._egress, field, hosts[0], problem, proxy.denials)
 
     async def adopt(self, place: Place) -> bool:
         """Gives a running rclone its proxy again. Returns whether it can work."""
