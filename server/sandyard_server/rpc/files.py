@@ -147,7 +147,9 @@ class FileHandlers:
         upload = Upload(requests)
         header: pb.UploadTreeRequest.Header = await upload.header()
         path = chosen("path", header.path, header.raw_path, default=b".")
-        async with self._files(caller, header.sandbox, header.user or (_ROOT if header.keep_owners else "")) as files:
+        async with self._files(
+            caller, header.sandbox, header.user or (_ROOT if header.keep_owners else "")
+        ) as files:
             unpack = partial(
                 files.upload_tree, path, upload.data(), self._limits, keep_owners=header.keep_owners
             )

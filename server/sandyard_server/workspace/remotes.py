@@ -45,7 +45,9 @@ def parse_url(field: str, url: str) -> tuple[Remote, str]:
     return remote, remote.origin + parts.path
 
 
-async def failure(egress: Egress, field: str, remote: Remote, problem: str, denials: Sequence[str]) -> SandyardError:
+async def failure(
+    egress: Egress, field: str, remote: Remote, problem: str, denials: Sequence[str]
+) -> SandyardError:
     """The error for a program that failed. `denials` come from its proxy, which knows the cause best."""
     if denials:
         try:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
-from sandyard.errors import DeadlineExceeded, FailedPrecondition, PermissionDenied, ResourceExhausted
+from sandyard.errors import DeadlineExceeded, FailedPrecondition, ResourceExhausted
 from sandyard.v1.file_pb2 import FILE_TYPE_DIRECTORY
 from sandyard.v1.workspace_pb2 import GitSource
 from sandyard_server.network import Egress
@@ -174,7 +174,9 @@ class Repositories:
                 try:
                     await self._bounded(field, folder, asyncio.create_task(checkout.fetch(dict(proxy.env))))
                 except _Failed as failure:
-                    raise await remotes.failure(self._egress, field, remote, str(failure), proxy.denials) from None
+                    raise await remotes.failure(
+                        self._egress, field, remote, str(failure), proxy.denials
+                    ) from None
             yield checkout
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

@@ -18,9 +18,6 @@ from urllib.parse import quote
 import structlog
 
 from sandyard.errors import (
-    DeadlineExceeded,
-    FailedPrecondition,
-    PermissionDenied,
     ProviderError,
     SandyardError,
     Unsupported,
