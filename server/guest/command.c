@@ -1,7 +1,6 @@
 /* A command's life: its start, its timeout, kills, its outcome, and how long it is remembered. */
 #include "command.h"
 
-#include "supervisor.h"
 #include "user.h"
 #include "workload.h"
 
@@ -28,7 +27,7 @@ static Command *find(const char *id) {
 
 static Command *supervised_by(pid_t pid) {
     EACH(link, &supervised) {
-        if (OWNER(link, Command, in_queue)->supervisor == pid) return OWNER(link, Command, in_queue);
+        if (OWNER(link, Command, in_queue)->supervisor.pid == pid) return OWNER(link, Command, in_queue);
     }
     return NULL;
 }
@@ -103,11 +102,17 @@ static void finish(Command *command) {
     finished_count++;
 }
 
-/* The supervisor exits with its last descendant, and that ends the sweeps. */
+static void release(Command *command, bool supervisor_lives) {
+    supervisor_release(&command->supervisor, supervisor_lives);
+    supervised_count--;
+    finish(command);
+}
+
+/* The supervisor reports the end of its last descendant, and that ends the sweeps. */
 static void sweep(Timer *timer) {
     Command *command = OWNER(timer, Command, timer);
     uint64_t spent = monotonic_ms() - command->kill_began_ms;
-    kill_descendants(command->supervisor);
+    kill_descendants(command->supervisor.pid);
     if (spent > KILL_WAIT_MS) announce(command);
     timer_set(timer, LEAST(5 + spent / 4, 1000u), sweep);
 }
@@ -140,27 +145,33 @@ static void read_reports(Watch *watch UNUSED, uint32_t events UNUSED) {
             continue;
         }
         if (report.kind == REPORT_FAILED) decide(command, OUTCOME_FAILED, report.value, report.message);
-        else take_exit(command, report.value);
-        if (command->kill_began_ms) continue;
+        if (report.kind == REPORT_ENDED) take_exit(command, report.value);
+        if (report.alone) release(command, true);
+        if (report.alone || command->kill_began_ms) continue;
         timer_cancel(&command->timer);
         announce(command);
     }
 }
 
 static void time_out(Timer *timer) {
-    Command *command = OWNER(timer, Command, timer);
+    /* It may have ended in time. Enough other reports could even make us forget it. */
+    char id[MAX_ID + 1];
+    strcpy(id, OWNER(timer, Command, timer)->id);
     read_reports(NULL, 0);
-    if (command->outcome) return;
+    Command *command = find(id);
+    if (!command || command->outcome) return;
     command->timed_out = true;
     kill_all(command);
 }
 
 void commands_child_changed(pid_t pid, int status) {
+    /* A stopped child is a supervisor or a file job. An orphan of the workload has another group. */
     if (WIFSTOPPED(status)) {
-        if (supervised_by(pid)) kill(pid, SIGCONT);
+        if (getpgid(pid) == getpgrp()) kill(pid, SIGCONT);
         return;
     }
     read_reports(NULL, 0);
+    spare_child_changed(pid);
     Command *command = supervised_by(pid);
     if (!command) return;
     if (!command->outcome && command->pid) {
@@ -169,9 +180,7 @@ void commands_child_changed(pid_t pid, int status) {
         kill(-command->pid, SIGKILL);
     }
     decide(command, OUTCOME_LOST, 0, "its supervisor was killed inside the sandbox");
-    command->supervisor = 0;
-    supervised_count--;
-    finish(command);
+    release(command, false);
 }
 
 void commands_init(void) {
@@ -205,11 +214,9 @@ static Command *create(const char *id, Bytes fingerprint, const Launch *launch) 
 
 static void start(Command *command, Launch *launch, uint16_t rows, uint16_t columns, bool no_input) {
     bool opened = pipes_open(command, rows, columns, no_input, launch->stdio);
-    pid_t pid = opened ? fork() : -1;
-    if (pid == 0) supervise(launch, report_writer);
+    bool assigned = opened && supervisor_assign(&command->supervisor, launch, report_writer);
     for (int i = 0; i < 3; i++) close_fd(&launch->stdio[i]);
-    if (pid > 0) {
-        command->supervisor = pid;
+    if (assigned) {
         list_append(&supervised, &command->in_queue);
         supervised_count++;
         return;
@@ -223,7 +230,7 @@ static void start(Command *command, Launch *launch, uint16_t rows, uint16_t colu
 }
 
 void serve_exec(Peer *peer, Fields *fields) {
-    Launch launch;
+    Launch launch = {0};
     const char *id = take_text(fields, MAX_ID);
     Reading reading = take_reading(fields);
     uint64_t timeout_ms = take_u64(fields);
@@ -252,7 +259,7 @@ void serve_exec(Peer *peer, Fields *fields) {
                   supervised_count);
     } else {
         start(command, &launch, rows, columns, !input.size && !keep_stdin_open);
-        if (timeout_ms && command->supervisor) timer_set(&command->timer, timeout_ms, time_out);
+        if (timeout_ms && command->supervisor.pid) timer_set(&command->timer, timeout_ms, time_out);
         input_give(command, input, !keep_stdin_open);
         output_attach(command, peer, reading);
     }
@@ -262,10 +269,10 @@ void serve_signal(Peer *peer, Fields *fields) {
     const char *id = take_text(fields, MAX_ID);
     uint8_t number = take_u8(fields);
     fields->bad |= number > 64;
+    read_reports(NULL, 0);
     Command *command = command_named(peer, fields, id);
     if (!command) return;
-    read_reports(NULL, 0);
-    if (command->supervisor && (!number || number == SIGKILL)) {
+    if (command->supervisor.pid && (!number || number == SIGKILL)) {
         list_append(&command->killers, &peer->link);
         kill_all(command);
     } else if (command->outcome) {

@@ -1,6 +1,7 @@
 /* The record of a command, shared by command.c (its life), output.c and input.c. */
 #pragma once
 #include "peer.h"
+#include "spare.h"
 #include "spool.h"
 
 #define MAX_ID 128
@@ -33,7 +34,8 @@ typedef struct Command {
     Stream streams[2];
     Input input;
     Timer timer;
-    pid_t pid, supervisor;
+    pid_t pid;
+    Supervisor supervisor;
     bool terminal, timed_out, out_of_memory, ended;
     /* The outcome may be known before `ended`, while a kill is still reaching descendants. */
     Outcome outcome;

@@ -105,7 +105,6 @@ static void run_program(char **argv, char **env) {
 
 /* Returns only if it fails, with `step` and errno set. */
 static void become_command(const Launch *launch, char **argv, char **env, bool needs_home) {
-    step = STEP_JOIN;
     if (setsid() < 0 || !workload_join()) return;
     for (int fd = 0; fd < 3; fd++)
         if (dup2(launch->stdio[fd], fd) < 0) return;
@@ -160,6 +159,8 @@ static pid_t start(const Launch *launch) {
         bool own = launch->terminal || (!fstat(launch->stdio[fd], &status) && S_ISFIFO(status.st_mode));
         if (own && fchown(launch->stdio[fd], user.uid, (gid_t)-1)) break;
     }
+    step = STEP_JOIN;
+    program_exists = false;
     pid_t pid = spawn(launch, argv, env, needs_home);
     int error = pid < 0 ? errno : failure;
     /* The child's change of user reset this for the memory that we shared. */
@@ -172,21 +173,37 @@ static pid_t start(const Launch *launch) {
     return pid;
 }
 
-void supervise(const Launch *launch, int reports) {
+/* Reaps the descendants that have ended, and returns whether that was all of them. */
+static bool is_alone(void) {
+    pid_t pid;
+    while ((pid = waitpid(-1, NULL, WNOHANG | __WALL)) > 0) {}
+    return pid < 0;
+}
+
+static void run(Launch *launch) {
+    pid_t command = start(launch), ended;
+    report((Report){.kind = REPORT_STARTED, .value = command});
+    /* A terminal that nobody holds would hang up on a command that has only redirected its streams. */
+    for (int fd = launch->terminal; fd < 3; fd++) close_fd(&launch->stdio[fd]);
+    int status = 0;
+    while ((ended = waitpid(-1, &status, __WALL)) != command)
+        if (ended < 0 && errno != EINTR) _exit(0);
+    close_fd(&launch->stdio[0]);
+    bool alone = is_alone();
+    report((Report){.kind = REPORT_ENDED, .value = status, .alone = alone});
+    if (alone) return;
+    while (waitpid(-1, NULL, __WALL) > 0 || errno == EINTR) {}
+    report((Report){.kind = REPORT_NOTHING, .alone = true});
+}
+
+void supervise(Launch launch, int control, int reports) {
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
     report_fd = reports;
-    workload_close_others((int[]){reports, launch->stdio[0], launch->stdio[1], launch->stdio[2]}, 4);
+    workload_close_others((int[]){reports, control, launch.stdio[0], launch.stdio[1], launch.stdio[2]}, 5);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    pid_t command = start(launch), ended;
-    report((Report){.kind = REPORT_STARTED, .value = command});
-    /* A terminal that nobody holds would hang up on a command that has only redirected its streams. */
-    for (int fd = launch->terminal; fd < 3; fd++) close(launch->stdio[fd]);
-    for (int status; (ended = wait(&status)) > 0 || errno == EINTR;) {
-        if (ended != command) continue;
-        report((Report){.kind = REPORT_ENDED, .value = status});
-        command = 0;
-    }
+    do run(&launch);
+    while (launch_receive(control, &launch));
     _exit(0);
 }

@@ -1,13 +1,6 @@
-/* The child that starts one command, anchors its descendants and reports how it went. */
+/* The child that starts a command, anchors its descendants and reports how it went. */
 #pragma once
-#include "wire.h"
-
-typedef struct {
-    const char *user, *cwd;
-    Bytes argv, env;
-    bool terminal;
-    int stdio[3];
-} Launch;
+#include "launch.h"
 
 /* The same numbers as ProcessResult.FailedToStart.Cause. */
 typedef enum {
@@ -22,10 +15,12 @@ typedef enum {
 /* Small enough for a pipe to carry it whole. */
 typedef struct {
     pid_t supervisor;
-    enum { REPORT_STARTED, REPORT_FAILED, REPORT_ENDED } kind;
+    enum { REPORT_STARTED, REPORT_FAILED, REPORT_ENDED, REPORT_NOTHING } kind;
     /* A pid, a Cause or a wait status. */
     int value;
+    /* No descendant is left, and the supervisor is free for another command. */
+    bool alone;
     char message[500];
 } Report;
 
-_Noreturn void supervise(const Launch *launch, int reports);
+_Noreturn void supervise(Launch launch, int control, int reports);

@@ -106,8 +106,8 @@ async def test_the_last_1024_ended_commands_are_remembered(guest):
 
 
 async def test_a_background_child_lives_on_and_can_still_be_killed(guest, work):
-    script = f"(until [ -e {work}/go ]; do sleep 0.02; done; seq 100000; touch {work}/alive; exec sleep 300) & echo up"
-    assert await guest.output(script, process_id="bg") == "up"
+    script = "(until [ -e go ]; do sleep 0.02; done; seq 100000; touch alive; exec sleep 300) & echo up"
+    assert await guest.output(script, process_id="bg", cwd=str(work)) == "up"
     (work / "go").touch()
 
     async def alive():
@@ -154,6 +154,16 @@ async def test_other_signals_can_be_caught(guest):
 async def test_a_killed_supervisor_loses_the_outcome_and_a_stopped_one_does_not(guest):
     assert (await guest.run("kill -STOP $PPID; exit 4")).code == 4
     assert "supervisor" in (await guest.run("kill -KILL $PPID; exec sleep 300")).result.lost.message
+
+
+async def test_a_supervisor_that_is_used_again_carries_nothing_over(guest):
+    first = await guest.output("echo $PPID", process_id="first", env={"A": "1"}, cwd="/tmp", terminal={})
+    events = guest.exec("echo $PPID $A $PWD; read x; ls /proc/self/fd", process_id="x", keep_stdin_open=True)
+    assert await read_until(events, b"\n") == f"{first} /\n".encode()
+    await guest.connection.signal("first", signal.SIGKILL)
+    await guest.connection.write_stdin("x", Input(close=True))
+    assert (await collect(events)).stdout == b"0\n1\n2\n3\n"
+    assert await guest.output("echo ${#A}", env={"A": "x" * 100_000}) == "100000"
 
 
 async def test_stdin_repeats_are_skipped(guest):
