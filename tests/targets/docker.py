@@ -24,6 +24,10 @@ class Docker(Target):
     def add_image(self, server, archive, reference):
         self.daemon.load(archive)
 
+    def reach_registry(self, port):
+        self.daemon.forward(port)
+        return {}
+
     def destroy(self, server, sandbox):
         self.daemon.api.delete(f"/containers/{sandbox.provider_ref}?force=1&v=1").raise_for_status()
 
