@@ -26,11 +26,11 @@ def serve(own_daemon):
     """Starts a server for a daemon's address. Its reconciler is too slow to stand in for events."""
     with contextlib.ExitStack() as stack:
 
-        def start(host, **options):
+        def start(host, prefix=(), **options):
             docker = {"host": host, "default_image": images.busybox().tag, **options}
             providers = {"local": {"enabled": False}, "docker": docker}
             return stack.enter_context(
-                Server({"providers": providers, "sandboxes": {"reconcile_seconds": 3600}})
+                Server({"providers": providers, "sandboxes": {"reconcile_seconds": 3600}}, prefix=prefix)
             )
 
         yield start

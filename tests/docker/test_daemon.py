@@ -79,6 +79,23 @@ def test_a_relay_comes_back_after_a_live_restore(own_daemon, serve):
     assert box.refresh().state == SANDBOX_STATE_RUNNING
 
 
+def test_a_daemon_is_reached_over_tls_with_a_client_certificate(own_daemon, serve, tmp_path):
+    require("openssl")
+    require("runsc")
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (tmp_path / "ca.pem").symlink_to(certificate)
+    daemon = own_daemon()
+    files = {"tlskey": str(key), "tlscert": str(certificate), "tlscacert": str(certificate)}
+    daemon.settings = {"hosts": [daemon.url, "tcp://127.0.0.1:2376"], "tlsverify": True, **files}
+    daemon.restart()
+    # gVisor makes the calls go through the relay, and so through TLS.
+    server = serve("tcp://127.0.0.1:2376", prefix=daemon.enter, tls_dir=tmp_path, runtime="runsc")
+    content = os.urandom(3 << 20)
+    assert server.client().create().exec(["cat"], stdin=content).stdout == content
+
+
 def test_a_restarted_server_adopts_its_own_containers_only(own_daemon, serve):
     daemon = own_daemon()
     server, neighbour = serve(daemon.url), serve(daemon.url)

@@ -146,7 +146,9 @@ async def test_a_dockerfile_is_built_without_a_network(bench):
 async def test_a_failed_build_says_why_and_leaves_no_container(target, bench):
     before = len(target.daemon.containers())
     with pytest.raises(ImageError, match=r"non-zero code: 3.*no network"):
-        await bench.provider.build(folder(Dockerfile=f"FROM {images.busybox().tag}\nRUN touch /a\nRUN exit 3\n"), print)
+        await bench.provider.build(
+            folder(Dockerfile=f"FROM {images.busybox().tag}\nRUN touch /a\nRUN exit 3\n"), print
+        )
     with pytest.raises(InvalidArgument, match="no Dockerfile"):
         await bench.provider.build(folder(README="hi"), print)
     assert len(target.daemon.containers()) == before

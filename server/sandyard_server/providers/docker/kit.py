@@ -32,6 +32,9 @@ class Kit:
             params = {"fromSrc": "-", "repo": kit.image}
             async for _ in daemon.messages("images/create", params, data=archive, silence=CONTROL_TIMEOUT):
                 pass
+        if not await kit.intact():
+            with ignoring(404, 409):
+                await daemon.call("DELETE", f"volumes/{kit.volume}")
         await kit._fill(kit.volume, _GUEST_FOLDER, "")
         return kit
 
@@ -46,7 +49,9 @@ class Kit:
     async def intact(self) -> bool:
         """An operator's prune removes both while no sandbox uses them."""
         paths = (f"volumes/{self.volume}", f"images/{self.image}/json")
-        return all(await asyncio.gather(*map(self.daemon.find, paths)))
+        volume, image = await asyncio.gather(*map(self.daemon.find, paths))
+        # A volume with no labels is an empty one, which Docker made for a create that raced the prune.
+        return bool(image and volume and volume["Labels"])
 
     async def hosts_file(self, sandbox_id: str) -> str:
         """Makes a file that a container can bind, and returns its path on the daemon's host."""

@@ -75,7 +75,12 @@ class Trial:
                 findings.lack(
                     "the daemon lacks the cgroup controller; delegate cgroup v2 to it", *capabilities
                 )
-        await self._try_ways_in(findings)
+        try:
+            await self._try_ways_in(findings)
+        except SandyardError:
+            # The guest may have been cut short by a full disk.
+            await findings.kit.withdraw()
+            raise
         await self._try_disk_limit(findings)
         return findings
 
