@@ -29,6 +29,10 @@ class Target:
         """Makes the image in a `docker save` archive available. Only a target that claims images needs it."""
         raise NotImplementedError
 
+    def reach_registry(self, port):
+        """Lets the provider pull from 127.0.0.1:port in plain HTTP. Returns the server config for that."""
+        return {}
+
     def destroy(self, server, sandbox):
         """Kills the sandbox with this record behind the server's back."""
         raise NotImplementedError
