@@ -6,7 +6,8 @@ from sandyard_server.providers.local.storage import MAX_SAVED_LAYERS
 DESCRIBE = "cd {}; find . -printf '%p %y %m %U:%G %n %l %T@\\n' | sort; cat plain; du -k sparse | cut -f1"
 FILL = """
 mkdir -p {0}/closed; cd {0}; echo text >plain; ln plain hard; ln -s /nowhere link; mkfifo pipe
-truncate -s 1G sparse; echo x >closed/file; chown 7:8 plain closed 2>/dev/null; chmod 4755 plain; chmod 0 closed
+truncate -s 1G sparse; echo x >closed/file
+chown 7:8 plain closed 2>/dev/null; chmod 4755 plain; chmod 0 closed
 """
 
 
@@ -30,7 +31,7 @@ def test_a_long_line_of_forks_keeps_every_change_in_few_layers(host, make, load)
     box = make(image=load("plain"))
     shell(
         box,
-        "mkdir -p /opt/replaced /opt/to-file; touch /opt/replaced/old /opt/to-folder /opt/to-file/x; rm /bin/vi",
+        "mkdir -p /opt; cd /opt; mkdir replaced to-file; touch replaced/old to-folder to-file/x; rm /bin/vi",
     )
     changes = {
         2: "rm -r /opt/replaced; mkdir /opt/replaced; touch /opt/replaced/new",

@@ -17,11 +17,21 @@ from sandyard.v1.snapshot_service_pb2 import Snapshot
 
 SEAL_BYTES = 512
 _PIECE = 512 << 10
-_SEAL = re.compile(rb"sandyard-snapshot (\d{1,9}) (\S+)\n\0*")
+_SEAL = re.compile(rb"sandyard-(\w+) (\d{1,9}) \S+\n\0*")
 
 
-def seal(checksum: str) -> bytes:
-    return f"sandyard-snapshot 1 {checksum}\n".encode().ljust(SEAL_BYTES, b"\0")
+def seal(checksum: str, kind: str = "snapshot") -> bytes:
+    return f"sandyard-{kind} 1 {checksum}\n".encode().ljust(SEAL_BYTES, b"\0")
+
+
+def check_seal(field: str, block: bytes, checksum: str, kind: str = "snapshot") -> None:
+    found = _SEAL.fullmatch(block)
+    if found is None or found[1] != kind.encode():
+        raise InvalidArgument.at(field, f"is cut short, or is not a {kind} that Sandyard wrote")
+    if found[2] != b"1":
+        raise InvalidArgument.at(field, f"is in format {int(found[2])}, which needs a newer Sandyard")
+    if block != seal(checksum, kind):
+        raise InvalidArgument.at(field, "does not match its checksum; it was damaged or changed")
 
 
 class Draft:
@@ -96,13 +106,13 @@ class Archives:
             raise damaged(snapshot, "its file does not match its checksum")
 
     async def remove(self, snapshot_id: str) -> None:
-        await asyncio.to_thread(self._path(snapshot_id).unlink, missing_ok=True)
+        await asyncio.to_thread(self.path(snapshot_id).unlink, missing_ok=True)
 
-    def _path(self, snapshot_id: str) -> Path:
+    def path(self, snapshot_id: str) -> Path:
         return self._folder / f"{snapshot_id}.tar"
 
     def _open(self, snapshot_id: str, mode: str) -> BinaryIO:
-        return self._path(snapshot_id).open(mode)  # type: ignore[return-value]
+        return self.path(snapshot_id).open(mode)  # type: ignore[return-value]
 
 
 def damaged(snapshot: Snapshot, cause: str) -> DataLoss:
@@ -118,14 +128,4 @@ async def unsealed(export: AsyncIterable[bytes], draft: Draft) -> AsyncGenerator
             body, tail = tail[:-SEAL_BYTES], tail[-SEAL_BYTES:]
             await draft.add(body)
             yield body
-    found = _SEAL.fullmatch(tail)
-    if found is None:
-        raise InvalidArgument.at(
-            "data", "does not end as an export does; it is cut short, or is not an export"
-        )
-    if found[1] != b"1":
-        raise InvalidArgument.at("data", f"is in format {int(found[1])}, which needs a newer Sandyard")
-    if tail != seal(draft.checksum):
-        raise InvalidArgument.at(
-            "data", "does not match its checksum; it was damaged or changed after the export"
-        )
+    check_seal("data", tail, draft.checksum)

@@ -71,14 +71,22 @@ def load_identity(file: Path) -> Identity:
         if stored["version"] != 1:
             raise FailedPrecondition(f"a newer Sandyard wrote {file}; upgrade this one")
         return Identity(**stored)
-    identity = (_unused_range() if os.geteuid() == 0 else _subordinate_range()) or Identity("single", 0, 0, 1)
+    identity = choose_identity()
+    save_identity(file, identity)
+    return identity
+
+
+def choose_identity() -> Identity:
+    return (_unused_range() if os.geteuid() == 0 else _subordinate_range()) or Identity("single", 0, 0, 1)
+
+
+def save_identity(file: Path, identity: Identity) -> None:
     draft = file.with_suffix(".new")
     with draft.open("w") as stream:
         json.dump(asdict(identity), stream)
         stream.flush()
         os.fsync(stream.fileno())
     draft.rename(file)
-    return identity
 
 
 def _unused_range() -> Identity | None:

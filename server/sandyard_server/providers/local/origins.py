@@ -44,8 +44,11 @@ class Holds:
     def __contains__(self, path: str) -> bool:
         return path in self._counts
 
+    def of(self, holder: str) -> set[str]:
+        return self._by_holder.get(holder, set())
+
     def take(self, holder: str, paths: Iterable[str]) -> None:
-        if new := set(paths) - self._by_holder.get(holder, set()):
+        if new := set(paths) - self.of(holder):
             self._by_holder.setdefault(holder, set()).update(new)
             self._counts.update(new)
 

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from sandyard_server.providers.connection import Connection
 from sandyard_server.providers.guest import GuestConnection, unix_dialer
 from sandyard_server.providers.local import health
 from sandyard_server.providers.local.host import SANDBOXES, set_up_host
+from sandyard_server.providers.local.identity import Identity
 from sandyard_server.providers.local.options import LocalOptions
 from sandyard_server.providers.local.runtime import TRIAL, Runtime
 from sandyard_server.providers.provider import Launch, Placement, Provider, ProviderContext
@@ -151,6 +153,15 @@ class LocalProvider(Provider):
     async def remove_tree(self, path: Path) -> None:
         """Removes a folder that was bound into sandboxes, whichever of their users own its files."""
         await self._runtime.launcher.remove(str(path))
+
+    @property
+    def identity(self) -> Identity | None:
+        """None if the provider could not be set up."""
+        return self._opened.host.identity if self._opened else None
+
+    def kept(self, snapshot_ids: Sequence[str]) -> AbstractAsyncContextManager[list[str]]:
+        """For a backup: the paths in the state folder that hold the images and these snapshots."""
+        return self._runtime.storage.kept(snapshot_ids)
 
     def _guest(self, sandbox_id: str, token: bytes) -> GuestConnection:
         return GuestConnection(unix_dialer(self._runtime.socket_path(sandbox_id)), token)

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -129,6 +131,21 @@ class Storage:
         await self._launcher.sync()
         await asyncio.to_thread(_write_durably, self._state / SNAPSHOTS / snapshot_id, saved.text())
         return skipped
+
+    @asynccontextmanager
+    async def kept(self, snapshot_ids: Sequence[str]) -> AsyncIterator[list[str]]:
+        """Gives the paths that make up every image and these snapshots, which the caller keeps from deletion."""
+        holder = f"backup-{secrets.token_hex(4)}"
+        images = [self._images.hold(each.id, f"{holder}-{n}") for n, each in enumerate(self._images.all())]
+        try:
+            paths = [f"images/records/{image.id.removeprefix('sha256:')}.json" for image in images]
+            paths += [f"images/layers/{layer.folder}" for image in images for layer in image.parts]
+            for snapshot_id in snapshot_ids:
+                paths += [f"{SNAPSHOTS}/{snapshot_id}", *self._holds.of(snapshot_id)]
+            yield paths
+        finally:
+            for number in range(len(images)):
+                self._images.release(f"{holder}-{number}")
 
     async def forget(self, snapshot_id: str) -> None:
         await asyncio.to_thread((self._state / SNAPSHOTS / snapshot_id).unlink, missing_ok=True)

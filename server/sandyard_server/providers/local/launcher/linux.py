@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import struct
+import sys
 import time
 
 NEWNS, NEWCGROUP, NEWUTS, NEWIPC = 0x20000, 0x2000000, 0x4000000, 0x8000000
@@ -23,13 +24,15 @@ _AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
 _OPEN_TREE, _MOVE_MOUNT, _CLONE3, _OPENAT2, _MOUNT_SETATTR = 428, 429, 435, 437, 442
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "riscv64": 41}
 
-# PyDLL keeps the interpreter's lock during a call, so a clone's child wakes up holding it.
-_libc = ctypes.PyDLL(None, use_errno=True)
-_syscall, _mount, _umount, _prctl = _libc.syscall, _libc.mount, _libc.umount2, _libc.prctl
-_unshare, _setns, _capset = _libc.unshare, _libc.setns, _libc.capset
-_syscall.restype = _long = ctypes.c_long
-_mount.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_ulong, ctypes.c_char_p]
-_prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+# The server imports this on any system, if only to say that `local` needs Linux.
+if sys.platform == "linux":
+    # PyDLL keeps the interpreter's lock during a call, so a clone's child wakes up holding it.
+    _libc = ctypes.PyDLL(None, use_errno=True)
+    _syscall, _mount, _umount, _prctl = _libc.syscall, _libc.mount, _libc.umount2, _libc.prctl
+    _unshare, _setns, _capset = _libc.unshare, _libc.setns, _libc.capset
+    _syscall.restype = _long = ctypes.c_long
+    _mount.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_ulong, ctypes.c_char_p]
+    _prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
 
 
 def _checked(result: int, action: str) -> int:
@@ -63,8 +66,8 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(result, f"mounting {kind or target}")
 
 
-def open_path(folder: int, path: str, resolve: int, flags: int = os.O_PATH) -> int:
-    how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, resolve)
+def open_path(folder: int, path: str, resolve: int, flags: int | None = None) -> int:
+    how = struct.pack("3Q", (os.O_PATH if flags is None else flags) | os.O_CLOEXEC, 0, resolve)
     while True:
         try:
             return _call(path, _OPENAT2, folder, os.fsencode(path), how, len(how))

@@ -160,8 +160,9 @@ class Copier:
             os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
         else:
             os.mkfifo(name, dir_fd=target)
-            os.chmod(name, stat.S_IMODE(found.st_mode), dir_fd=target)
         os.chown(name, found.st_uid, found.st_gid, dir_fd=target, follow_symlinks=False)
+        if not stat.S_ISLNK(found.st_mode):
+            os.chmod(name, stat.S_IMODE(found.st_mode), dir_fd=target)
         return os.utime(name, ns=(found.st_atime_ns, found.st_mtime_ns), dir_fd=target, follow_symlinks=False)
 
     def _copy_bytes(self, old: int, new: int, size: int) -> None:
