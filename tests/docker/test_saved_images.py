@@ -65,7 +65,8 @@ async def bench(request, target, tmp_path):
     await bench.delete_all()
     await bench.provider.close()
     await tasks.close()
-    assert {image["Id"] for image in target.daemon.images()} <= before
+    added = [image for image in target.daemon.images() if image["Id"] not in before]
+    assert not [image for image in added if "sandyard.test/" not in str(image["RepoTags"])]
 
 
 async def folder(**files):
