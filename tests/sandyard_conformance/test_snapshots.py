@@ -14,7 +14,8 @@ echo odd >"$(printf 'odd \\351\\n.')"; echo object >.git/objects/a; chmod 444 .g
 touch closed/file; chmod 555 closed; touch -d '2001-02-03 04:05:06.789' src/main.py src
 """
 DESCRIBE = """
-find . -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\\n' | sort | od -c; find . -type f | sort | xargs cat 2>&1 | od -c
+find . -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\\n' | sort | od -c
+find . -type f | sort | xargs cat 2>&1 | od -c
 """
 
 

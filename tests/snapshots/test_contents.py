@@ -55,7 +55,8 @@ def build(folder, tree):
 build(b".", ast.literal_eval(sys.stdin.read()))
 """
 DESCRIBE = """
-find . -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\\0' | sort -z; find . -type f -print0 | sort -z | xargs -0r cksum
+find . -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\\0' | sort -z
+find . -type f -print0 | sort -z | xargs -0r cksum
 """
 
 

@@ -67,16 +67,18 @@ def test_a_killed_server_leaves_whole_snapshots_and_forks_or_none(new_server):
     box = yard.create()
     shell(box, "seq 3000 | xargs touch; head -c 30000000 /dev/zero >big")
     small = yard.create()
-    hasty = server.client(reconnect_timeout=0)
+
+    def hasty(sandbox):
+        return server.client(reconnect_timeout=0).get(sandbox.id)
 
     def files():
         return [*server.state_dir.glob("snapshots/*"), *server.state_dir.glob("providers/local/seeds/*")]
 
     with ThreadPoolExecutor(3) as pool:
         for work, begun in (
-            (lambda: hasty.get(box.id).snapshot(scope="workspace"), files),
-            (lambda: hasty.get(box.id).snapshot(scope="filesystem"), files),
-            (lambda: hasty.get(small.id).fork(100), lambda: yard.count() > 4),
+            (lambda: hasty(box).snapshot(scope="workspace"), files),
+            (lambda: hasty(box).snapshot(scope="filesystem"), files),
+            (lambda: hasty(small).fork(100), lambda: yard.count() > 4),
         ):
             call = pool.submit(work)
             wait_until(begun)
@@ -84,7 +86,6 @@ def test_a_killed_server_leaves_whole_snapshots_and_forks_or_none(new_server):
             with contextlib.suppress(SandyardError):
                 call.result()
             server.start()
-            hasty = server.client(reconnect_timeout=0)
             assert shell(box, "echo thawed") == "thawed\n"
             for saved in yard.snapshots.list():
                 with yard.create(snapshot=saved.id) as restored:

@@ -16,6 +16,11 @@ class Local(Target):
     def add_image(self, server, archive, reference):
         server.client().images.load(archive, provider=self.provider)
 
+    def reach_registry(self, port):
+        return {
+            "providers": {"local": {"images": {"registries": {f"127.0.0.1:{port}": {"plain_http": True}}}}}
+        }
+
     def destroy(self, server, sandbox):
         os.kill(int(sandbox.provider_ref), signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""Streams a copy of the state folder while the server works: a tar archive, sealed as a snapshot's export is."""
+"""Streams a copy of the state folder while the server works: a tar archive, sealed like an export."""
 
 import asyncio
 import hashlib
@@ -22,6 +22,7 @@ from sandyard_server.state_dir import DATABASE
 KEY_FILE = "secrets.key"
 _COPIES = "backup-*.db"
 _NAMED_WORKSPACES = "workspace/named"
+_AGENT_OBJECTS = "agents/objects-v1"
 _AT_ONCE = 2
 
 
@@ -81,6 +82,8 @@ class Backups:
         copy = self._state / _COPIES.replace("*", secrets.token_hex(6))
         held.callback(copy.unlink, missing_ok=True)
         workspaces = await asyncio.to_thread(self._copy_database, copy, {each.id for each in snapshots})
+        if (self._state / _AGENT_OBJECTS).exists():
+            paths.append(_AGENT_OBJECTS)
         selection = _nest([*paths, *(f"{_NAMED_WORKSPACES}/{folder}" for folder in workspaces)])
         selection[DATABASE] = copy.name
         if include_key:

@@ -53,9 +53,9 @@ class Packer:
                 else:
                     self._add(folder, name, prefix + name, part)
             except OSError as error:
-                # A workspace that is in use can change at any moment.
+                # A workspace that is in use can change at any moment, and an agent's object can expire.
                 changed = error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
-                if not (changed and prefix.startswith("workspace/")):
+                if not (changed and prefix.startswith(("workspace/", "agents/"))):
                     error.filename2 = error.filename2 or prefix + name
                     raise
 

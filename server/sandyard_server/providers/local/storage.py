@@ -134,7 +134,7 @@ class Storage:
 
     @asynccontextmanager
     async def kept(self, snapshot_ids: Sequence[str]) -> AsyncIterator[list[str]]:
-        """Gives the paths that make up every image and these snapshots, which the caller keeps from deletion."""
+        """Gives the paths of every image and of these snapshots, which the caller keeps from deletion."""
         holder = f"backup-{secrets.token_hex(4)}"
         images = [self._images.hold(each.id, f"{holder}-{n}") for n, each in enumerate(self._images.all())]
         try:

@@ -1,0 +1,1 @@
+apt_install libseccomp2 uidmap e2fsprogs util-linux
