@@ -47,6 +47,7 @@ class Resolver(Background, socketserver.UDPServer):
         super().__init__(("127.0.0.1", 0), None)
         self.names = {}
         self.asked = []
+        self.ttl = 0
 
     def finish_request(self, request, client_address):
         import dns.message
@@ -59,13 +60,13 @@ class Resolver(Background, socketserver.UDPServer):
         name, kind = query.question[0].name.to_text(True), dns.rdatatype.to_text(query.question[0].rdtype)
         self.asked.append((name, kind))
         while isinstance(found := self.names.get(name), str):
-            reply.answer.append(dns.rrset.from_text(f"{name}.", 0, "IN", "CNAME", f"{found}."))
+            reply.answer.append(dns.rrset.from_text(f"{name}.", self.ttl, "IN", "CNAME", f"{found}."))
             name = found
         if found is None:
             reply.set_rcode(dns.rcode.NXDOMAIN)
         elif kind == "A":
             reply.answer.append(
-                dns.rrset.from_text(f"{name}.", 0, "IN", "A", *(found() if callable(found) else found))
+                dns.rrset.from_text(f"{name}.", self.ttl, "IN", "A", *(found() if callable(found) else found))
             )
         request[1].sendto(reply.to_wire(), client_address)
 

@@ -37,9 +37,8 @@ server.serve_forever()
 #: It is given the value reversed, so that its own memory never holds it.
 SEARCH = """
 import os, re, sys
-reversed_value, searched = sys.stdin.buffer.read(), {"files": 0, "memory": 0}
-def look(kind, place, data):
-    searched[kind] += 1
+reversed_value = sys.stdin.buffer.read()
+def look(place, data):
     if reversed_value in data[::-1]:
         print("found in", place)
 for top in ("/run", "/etc", "/tmp", "/workspace", "/root", "/home", "/dev/shm"):
@@ -47,27 +46,33 @@ for top in ("/run", "/etc", "/tmp", "/workspace", "/root", "/home", "/dev/shm"):
         below[:] = [name for name in below if os.path.join(folder, name) != sys.base_prefix]
         for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
             try:
-                look("files", path, open(path, "rb").read())
+                look(path, open(path, "rb").read())
             except OSError:
                 pass
 for pid in set(filter(str.isdigit, os.listdir("/proc"))) - {str(os.getpid())}:
     try:
         for name in ("cmdline", "environ"):
-            look("files", name, open(f"/proc/{pid}/{name}", "rb").read())
+            look(name, open(f"/proc/{pid}/{name}", "rb").read())
         with open(f"/proc/{pid}/mem", "rb", 0) as memory:
             for start, end in re.findall(r"(?m)^(\\w+)-(\\w+) rw", open(f"/proc/{pid}/maps").read()):
                 memory.seek(int(start, 16))
-                look("memory", "memory", memory.read(int(end, 16) - int(start, 16)))
+                look("memory", memory.read(int(end, 16) - int(start, 16)))
     except OSError:
         pass
-print("searched", *(kind for kind, count in searched.items() if count))
 """
 
-#: Calls the API, then stays alive with all that it has seen.
+#: Calls the API, and dumps its own memory, since not every kernel lets another process read it.
 CALLER = """
-import os, sys, time, urllib.request
+import ctypes, os, re, sys, time, urllib.request
 request = urllib.request.Request(sys.argv[1], headers={"Authorization": "Bearer " + os.environ["API_KEY"]})
 answer = urllib.request.urlopen(request).read()
+with open("/tmp/memory", "wb") as dump:
+    for start, end in re.findall(r"(?m)^(\\w+)-(\\w+) rw", open("/proc/self/maps").read()):
+        size = int(end, 16) - int(start, 16)
+        try:
+            os.write(dump.fileno(), (ctypes.c_char * size).from_address(int(start, 16)))
+        except OSError:
+            pass
 print(answer.decode(), "done", flush=True)
 time.sleep(300)
 """
@@ -166,8 +171,8 @@ def test_a_bound_secret_reaches_its_host_and_never_the_sandbox(online, online_ya
     elsewhere = json.loads(output(curl(box, '-H "Authorization: $API_KEY"', f"{other.url}/echo")))
     assert elsewhere["headers"]["authorization"].startswith("sandyard-secret-")
 
-    assert output(box.exec(["python3", "-c", SEARCH], stdin=value[::-1])) == "searched files memory\n"
-    assert "found in memory" in output(box.exec(["python3", "-c", SEARCH], stdin="visible-7f3a"[::-1]))
+    assert output(box.exec(["python3", "-c", SEARCH], stdin=value[::-1])) == ""
+    assert "found in /tmp/memory" in output(box.exec(["python3", "-c", SEARCH], stdin="visible-7f3a"[::-1]))
     assert value not in f"{box.info} {list(box.logs())} {online_server.log}"
 
 
@@ -200,8 +205,8 @@ def test_a_plain_secret_is_given_and_masked(yard, create):
 def test_a_secret_file_belongs_to_the_sandboxs_user(yard, create):
     yard.secrets.put("KEY_FILE", b"line one\nline two\xff\n")
     box = create(secrets=[{"name": "KEY_FILE", "file": "key"}], user="4321", read_only_root=True)
-    shown = output(box.exec("cd /run/sandyard/secrets; stat -c '%u %a %s' key; cat key"))
-    assert shown == f"4321 600 19\n{'*' * 18}\n"
+    shown = output(box.exec("cd /run/sandyard/secrets; stat -c %u .; stat -c '%u %a %s' key; cat key"))
+    assert shown == f"0\n4321 600 19\n{'*' * 18}\n"
 
 
 @pytest.mark.needs("ports")

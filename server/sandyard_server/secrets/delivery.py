@@ -248,6 +248,9 @@ async def _write_file(live: Live, use: SecretUse, content: bytes) -> None:
     attributes = Attributes(mode=0o600, owner=live.user if writer != live.user else None)
     try:
         async with asyncio.timeout(_FILE_SECONDS):
+            if posixpath.dirname(use.file) == _FILES:
+                # Made along with the file, the folder would be the user's too.
+                await live.connection.make_dir(FileAccess(), _FILES.encode(), Attributes(0o755), parents=True)
             await put_file(live.connection, use.file, content, attributes, writer)
     except TimeoutError:
         raise FailedPrecondition(f"writing secret {use.name} to {use.file} took too long") from None
