@@ -114,6 +114,20 @@ def test_expired_output_is_an_explicit_gap(handle, box):
     assert result.truncated and len(result.stdout) + result.stdout_dropped == size
 
 
+def test_a_wait_with_a_timeout_loses_nothing(handle):
+    assert handle.spawn("head -c 60000000 /dev/zero").wait(120).stdout == bytes(60_000_000)
+    process = handle.spawn("echo over")
+    wait_until(lambda: not process.is_running(), 60, "the command to end")
+    assert process.wait(0).stdout == b"over\n"
+
+
+def test_a_dropped_handle_does_not_hold_its_command_up(either, handle):
+    started = handle.spawn("head -c 100000000 /dev/zero").id
+    wait_until(lambda: not handle.processes(running_only=True), 120, "the command to end")
+    (process,) = handle.processes()
+    assert (process.id, process.result.stdout_size) == (started, 100_000_000)
+
+
 def test_python_and_shell_in_one_call(either, handle):
     assert either.run_python("print(6 * 7)").stdout == b"42\n"
     assert either.run_shell("echo $A; cat", env={"A": "1"}, stdin="2").stdout == b"1\n2"

@@ -22,7 +22,10 @@ def surface(module):
     def shape(member):
         if not inspect.isfunction(member):
             return type(member).__name__
-        return [(p.name, p.kind, repr(p.default)) for p in inspect.signature(member).parameters.values()]
+        return [
+            (p.name, p.kind, callable(p.default) or p.default)
+            for p in inspect.signature(member).parameters.values()
+        ]
 
     def plain(name):
         return re.sub(r"^__a(enter|exit|iter|next)__$", r"__\1__", name.removeprefix("Async"))
@@ -64,6 +67,8 @@ def test_every_error_and_both_forms_of_every_handle_are_exported():
             "import sandyard.cli as cli; cli._dispatch(['--help'])",
             "grpc google.protobuf sandyard_server typer rich",
         ),
+        ("from sandyard import Client", "sandyard._async"),
+        ("import sandyard.cli as cli; cli._dispatch(['exec', '-c', 'x', 'two', 'words'])", "pydantic rich"),
     ],
 )
 def test_imports_are_lazy(code, absent):

@@ -75,7 +75,7 @@ def translate(failure: grpc.RpcError, endpoint: Endpoint) -> SandyardError:
 
 
 def _unreachable(cause: str, endpoint: Endpoint) -> SandyardError:
-    if any(sign in cause.lower() for sign in ("ssl", "tls", "handshake", "certificate")):
+    if any(sign in cause.lower() for sign in ("ssl", "tls", "handshake", "certificate", "verification")):
         advice = "Check the CA, the client certificate and the server's name, and that it uses TLS."
     elif "Permission denied" in cause:
         advice = "Only the user who started the server may open its socket."

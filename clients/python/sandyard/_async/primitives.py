@@ -40,10 +40,24 @@ class Replies(Generic[Reply]):
 
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._loop = asyncio.get_running_loop()
+
+    def __del__(self) -> None:
+        # gRPC keeps an unfinished call alive, and a command would wait for a reader that is gone.
+        if not self._call.done():
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._call.cancel)
 
     async def read(self) -> Reply | None:
         """Returns None once the call has ended well."""
-        reply = await self._call.read()
+        try:
+            reply = await self._call.read()
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            # It is the call that was cancelled, and not its reader.
+            nothing = grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, nothing, nothing) from None
         return None if reply is grpc.aio.EOF else reply  # type: ignore[no-any-return, unused-ignore]
 
     def cancel(self) -> None:
@@ -81,6 +95,10 @@ class Background:
 
     async def join(self) -> None:
         await asyncio.wait([self._task])
+
+
+def call_later(seconds: float, function: Callable[[], None]) -> asyncio.TimerHandle:
+    return asyncio.get_running_loop().call_later(seconds, function)
 
 
 async def shielded(work: Callable[[], Awaitable[None]]) -> None:

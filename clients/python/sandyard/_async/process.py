@@ -1,7 +1,6 @@
 """A command in a sandbox."""
 
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from typing import Self
 
@@ -12,7 +11,7 @@ from sandyard._async.transport import AsyncTransport
 from sandyard._command import signal_number, terminal_size
 from sandyard._fields import Seconds, seconds
 from sandyard._results import Chunk, Collector, Result
-from sandyard.errors import FailedPrecondition, SandyardError
+from sandyard.errors import DeadlineExceeded, FailedPrecondition, SandyardError
 from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.process_pb2 import Input
 
@@ -56,7 +55,7 @@ class AsyncProcess:
         return self
 
     async def __anext__(self) -> Chunk:
-        if chunk := await self._next(None):
+        if chunk := await self._next():
             return chunk
         raise StopAsyncIteration
 
@@ -65,12 +64,27 @@ class AsyncProcess:
 
         After `timeout` it raises DeadlineExceeded; the command goes on, and a later wait misses nothing.
         """
-        deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
-        while chunk := await self._next(deadline):
+        if timeout is not None:
+            try:
+                await self._collect_within(seconds(timeout, "timeout"), max_output_bytes)
+            except DeadlineExceeded:
+                # A short wait can pass before the end of a command that is long over has been read.
+                if await self.is_running():
+                    raise
+        while chunk := await self._next():
             self._kept[chunk.stream].add(chunk.data, max_output_bytes)
         assert self._reader.result is not None
         out, err = self._kept.values()
         return Result(self._reader.result, out.whole(), err.whole(), out.dropped, err.dropped, self.id)
+
+    async def is_running(self) -> bool:
+        if self._reader.result is not None:
+            return False
+        request = service.ListProcessesRequest(
+            sandbox=self._target["sandbox"], running_only=True, page_size=1000
+        )
+        pages = self._rpc.pages(self._rpc.sandboxes.ListProcesses, request)
+        return self.id in [process.id async for page in pages for process in page.processes]
 
     async def write(self, data: Source) -> None:
         """Gives input to a command that has `keep_stdin_open`. It waits while the command does not read."""
@@ -144,13 +158,27 @@ class AsyncProcess:
         if rest is not None:
             self._feeder = primitives.Background(feed)
 
-    async def _next(self, deadline: float | None) -> Chunk | None:
+    async def _collect_within(self, timeout: float, cap: int | None) -> None:
+        expired = False
+
+        def expire() -> None:
+            nonlocal expired
+            expired = True
+            self._reader.disconnect()
+
+        alarm = primitives.call_later(timeout, expire)
+        try:
+            while chunk := await self._next(lambda: expired):
+                self._kept[chunk.stream].add(chunk.data, cap)
+        finally:
+            alarm.cancel()
+
+    async def _next(self, expired: Callable[[], bool] = lambda: False) -> Chunk | None:
         async with self._reading:
-            self._reader.set_deadline(deadline)
             while self._reader.result is None:
                 if self._inline_stdin and self._reader.allowance.retried:
                     await self._repeat_inline_stdin()
-                if chunk := await self._reader.step():
+                if chunk := await self._reader.step(expired):
                     self._kept[chunk.stream].dropped += chunk.missing
                     return chunk
             if self._feeder:
@@ -162,10 +190,10 @@ class AsyncProcess:
     async def _repeat_inline_stdin(self) -> None:
         # The server may have died between starting the command and handing over its input.
         piece = Input(offset=0, data=self._inline_stdin, close=not self._stdin_open)
-        self._inline_stdin = b""
         request = service.WriteStdinRequest(**self._target, input=piece)
         with suppress(FailedPrecondition):
             await self._rpc.call(self._rpc.sandboxes.WriteStdin, request, allowance=self._reader.allowance)
+        self._inline_stdin = b""
 
     async def _send(self, data: bytes, *, close: bool = False) -> None:
         if self._stdin_offset is None:

@@ -1,7 +1,7 @@
 # Generated from ../_async/output.py by `make generate`. Do not edit.
 """Reads a command's events across as many connections as it takes."""
 
-import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandyard._grpc import grpc
@@ -28,26 +28,23 @@ class OutputReader:
         self._rpc = rpc
         self._start = start
         self._replies: Replies[ExecResponse] | Replies[AttachProcessResponse] | None = None
-        self._deadline: float | None = None
         self.position = position
         self.allowance = rpc.allowance()
         self.started: process_pb2.Process | None = None
         self.result: process_pb2.ProcessResult | None = None
-
-    def set_deadline(self, deadline: float | None) -> None:
-        if deadline != self._deadline:
-            self._deadline = deadline
-            self.disconnect()
 
     def disconnect(self) -> None:
         replies, self._replies = self._replies, None
         if replies:
             replies.cancel()
 
-    def step(self) -> Chunk | None:
+    def step(self, expired: Callable[[], bool] = lambda: False) -> Chunk | None:
         """Takes one event, or recovers from one failure. Returns the output, if that is what came."""
         replies = self._replies = self._replies or self._connect()
         try:
+            # Asked once the call exists, so that an alarm is either seen here or cancels the call.
+            if expired():
+                raise DeadlineExceeded(f"process {self.position.process_id} has not ended yet")
             reply = replies.read()
             if reply is None:
                 raise Unavailable(f"the stream of process {self.position.process_id} ended with no result")
@@ -60,9 +57,12 @@ class OutputReader:
             return chunk
         except grpc.RpcError as failure:
             self.disconnect()
-            if self._deadline is not None and time.monotonic() >= self._deadline - 0.01:
-                raise DeadlineExceeded(f"process {self.position.process_id} has not ended yet") from None
-            self._rpc.recover(self.allowance, failure)
+            try:
+                if not expired():
+                    self._rpc.recover(self.allowance, failure)
+            except Unavailable as error:
+                error.details["process_id"] = self.position.process_id
+                raise
             return None
         except BaseException:
             self.disconnect()
@@ -71,8 +71,7 @@ class OutputReader:
     def _connect(self) -> Replies[ExecResponse] | Replies[AttachProcessResponse]:
         if self._start is not None:
             return self._rpc.open(self._rpc.sandboxes.Exec, self._start)
-        timeout = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
-        return self._rpc.open(self._rpc.sandboxes.AttachProcess, self.position, timeout)
+        return self._rpc.open(self._rpc.sandboxes.AttachProcess, self.position)
 
     def _take(self, event: process_pb2.ProcessEvent) -> Chunk | None:
         kind = event.WhichOneof("event")

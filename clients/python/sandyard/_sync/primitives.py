@@ -100,6 +100,13 @@ class Background:
         self._thread.join()
 
 
+def call_later(seconds: float, function: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), function)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
 def shielded(work: Callable[[], None]) -> None:
     """Finishes a clean-up. A second Ctrl-C is meant to end it."""
     work()

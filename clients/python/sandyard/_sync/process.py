@@ -1,8 +1,7 @@
 # Generated from ../_async/process.py by `make generate`. Do not edit.
 """A command in a sandbox."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import Self
 
@@ -13,7 +12,7 @@ from sandyard._sync import primitives
 from sandyard._sync.output import OutputReader
 from sandyard._sync.primitives import Source
 from sandyard._sync.transport import Transport
-from sandyard.errors import FailedPrecondition, SandyardError
+from sandyard.errors import DeadlineExceeded, FailedPrecondition, SandyardError
 from sandyard.v1 import sandbox_service_pb2 as service
 from sandyard.v1.process_pb2 import Input
 
@@ -57,7 +56,7 @@ class Process:
         return self
 
     def __next__(self) -> Chunk:
-        if chunk := self._next(None):
+        if chunk := self._next():
             return chunk
         raise StopIteration
 
@@ -66,12 +65,27 @@ class Process:
 
         After `timeout` it raises DeadlineExceeded; the command goes on, and a later wait misses nothing.
         """
-        deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
-        while chunk := self._next(deadline):
+        if timeout is not None:
+            try:
+                self._collect_within(seconds(timeout, "timeout"), max_output_bytes)
+            except DeadlineExceeded:
+                # A short wait can pass before the end of a command that is long over has been read.
+                if self.is_running():
+                    raise
+        while chunk := self._next():
             self._kept[chunk.stream].add(chunk.data, max_output_bytes)
         assert self._reader.result is not None
         out, err = self._kept.values()
         return Result(self._reader.result, out.whole(), err.whole(), out.dropped, err.dropped, self.id)
+
+    def is_running(self) -> bool:
+        if self._reader.result is not None:
+            return False
+        request = service.ListProcessesRequest(
+            sandbox=self._target["sandbox"], running_only=True, page_size=1000
+        )
+        pages = self._rpc.pages(self._rpc.sandboxes.ListProcesses, request)
+        return self.id in [process.id for page in pages for process in page.processes]
 
     def write(self, data: Source) -> None:
         """Gives input to a command that has `keep_stdin_open`. It waits while the command does not read."""
@@ -145,13 +159,27 @@ class Process:
         if rest is not None:
             self._feeder = primitives.Background(feed)
 
-    def _next(self, deadline: float | None) -> Chunk | None:
+    def _collect_within(self, timeout: float, cap: int | None) -> None:
+        expired = False
+
+        def expire() -> None:
+            nonlocal expired
+            expired = True
+            self._reader.disconnect()
+
+        alarm = primitives.call_later(timeout, expire)
+        try:
+            while chunk := self._next(lambda: expired):
+                self._kept[chunk.stream].add(chunk.data, cap)
+        finally:
+            alarm.cancel()
+
+    def _next(self, expired: Callable[[], bool] = lambda: False) -> Chunk | None:
         with self._reading:
-            self._reader.set_deadline(deadline)
             while self._reader.result is None:
                 if self._inline_stdin and self._reader.allowance.retried:
                     self._repeat_inline_stdin()
-                if chunk := self._reader.step():
+                if chunk := self._reader.step(expired):
                     self._kept[chunk.stream].dropped += chunk.missing
                     return chunk
             if self._feeder:
@@ -163,10 +191,10 @@ class Process:
     def _repeat_inline_stdin(self) -> None:
         # The server may have died between starting the command and handing over its input.
         piece = Input(offset=0, data=self._inline_stdin, close=not self._stdin_open)
-        self._inline_stdin = b""
         request = service.WriteStdinRequest(**self._target, input=piece)
         with suppress(FailedPrecondition):
             self._rpc.call(self._rpc.sandboxes.WriteStdin, request, allowance=self._reader.allowance)
+        self._inline_stdin = b""
 
     def _send(self, data: bytes, *, close: bool = False) -> None:
         if self._stdin_offset is None:

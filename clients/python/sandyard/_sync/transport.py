@@ -149,11 +149,9 @@ class Transport:
             finally:
                 replies.cancel()
 
-    def open(
-        self, method: StreamMethod[Request, Reply], request: Request, timeout: float | None = None
-    ) -> Replies[Reply]:
+    def open(self, method: StreamMethod[Request, Reply], request: Request) -> Replies[Reply]:
         """Starts one attempt at a stream."""
-        return Replies(method(request, metadata=self.metadata, timeout=timeout))
+        return Replies(method(request, metadata=self.metadata))
 
     def recover(self, allowance: Allowance, failure: grpc.RpcError) -> None:
         """Waits until the next attempt is due, or raises the typed error."""

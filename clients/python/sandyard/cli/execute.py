@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,8 @@ from sandyard.cli import terminal, values
 from sandyard.cli.connection import connect, connect_or_embed
 from sandyard.cli.creating import showing_progress
 from sandyard.cli.options import Cwd, Env, SandboxArgument, SandboxFlags, User, with_sandbox_flags
-from sandyard.errors import InvalidArgument, SandyardError
+from sandyard.errors import DeadlineExceeded, InvalidArgument, SandyardError
+from sandyard.v1.provider_pb2 import CAPABILITY_STDIN
 
 if TYPE_CHECKING:
     from sandyard import CommandOptions, Sandbox
@@ -91,8 +93,9 @@ def exec_(
         if not detach:
             raise typer.Exit(_converse(box, line, options, _takes_stdin(interactive, no_stdin)))
         process = box.spawn(line, keep_stdin_open=interactive, **options)
-        if process.pid is None and (result := process.wait()).outcome == "failed_to_start":
-            raise typer.Exit(terminal.exit_code(result))
+        with suppress(DeadlineExceeded):
+            if process.pid is None and (result := process.wait(0)).outcome == "failed_to_start":
+                raise typer.Exit(terminal.exit_code(result))
         print(process.id)
 
 
@@ -126,11 +129,16 @@ def _takes_stdin(interactive: bool, no_stdin: bool) -> bool:
 
 def _converse(box: "Sandbox", line: str | list[str], options: "CommandOptions", takes_stdin: bool) -> int:
     on_terminal = "terminal" in options
-    if takes_stdin:
+    stdin: bytes | Iterator[bytes] | None = None
+    if takes_stdin and CAPABILITY_STDIN in box.info.enforced.capabilities:
         terminal.widen_stdin()
+        stdin = terminal.read_stdin()
+    elif takes_stdin:
+        # Such a provider takes input only with the request, which has a limit that the server will name.
+        stdin = sys.stdin.buffer.read(4 << 20)
     with (
         terminal.raw_terminal(on_terminal and takes_stdin),
-        box.spawn(line, stdin=terminal.read_stdin() if takes_stdin else None, **options) as process,
+        box.spawn(line, stdin=stdin, **options) as process,
         terminal.passing_signals(process, terminal=on_terminal),
     ):
         for chunk in process:

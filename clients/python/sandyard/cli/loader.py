@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -32,6 +33,9 @@ def run_command(name: str, module: str, leading: list[str], arguments: list[str]
         words = [*arguments[:split], *leading, *arguments[split:]] if arguments or not split else ["--help"]
         if name in _ARGUMENTS_BEFORE_COMMAND:
             words = _mark_command(words, command, _ARGUMENTS_BEFORE_COMMAND[name])
+        # Typer adds this option by itself, and loads pydantic for it.
+        for each in (command, *(subcommands or {}).values()):
+            each.add_help_option = "-h" in words or "--help" in words
         with command.make_context(f"sandyard {name}", words, help_option_names=["-h", "--help"]) as context:
             command.invoke(context)
     except typer.Exit as stop:
@@ -85,14 +89,33 @@ def _load(name: str, module: str) -> Any:
     app._add_completion = False
     command: Any = typer.main.get_command(app)
     command = getattr(command, "commands", {}).get(name, command)
-    _add_shared_options(command)
+    _prepare(command)
     return command
 
 
-def _add_shared_options(command: Any) -> None:
+def _prepare(command: Any) -> None:
     if subcommands := getattr(command, "commands", None):
         for subcommand in subcommands.values():
-            _add_shared_options(subcommand)
-    elif command.name != "serve":
+            _prepare(subcommand)
+        return
+    if command.name != "serve":
         taken = {flag for parameter in command.params for flag in parameter.opts}
         command.params += [shared for shared in connection_parameters() if taken.isdisjoint(shared.opts)]
+    for parameter in command.params:
+        if hasattr(parameter, "get_runtime_param"):
+            parameter.get_runtime_param = partial(_LazyConversion, parameter)
+
+
+class _LazyConversion:
+    """Typer converts every value with pydantic, whose import would double the start-up. Text needs none."""
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter = parameter
+
+    def coerce(self, value: object, **context: Any) -> object:
+        parameter = self._parameter
+        if value is None:
+            return () if parameter.multiple or parameter.nargs == -1 else None
+        if value is parameter.default or parameter.type_descriptor.annotation in (str, list[str]):
+            return list(value) if isinstance(value, tuple) else value
+        return type(parameter).get_runtime_param(parameter).coerce(value, **context)
