@@ -103,6 +103,7 @@ static void finish(Command *command) {
 }
 
 static void release(Command *command, bool supervisor_lives) {
+    if (command->kill_began_ms || command->outcome == OUTCOME_LOST) kill_tagged(command->tag);
     supervisor_release(&command->supervisor, supervisor_lives);
     supervised_count--;
     finish(command);
@@ -213,6 +214,7 @@ static Command *create(const char *id, Bytes fingerprint, const Launch *launch) 
 }
 
 static void start(Command *command, Launch *launch, uint16_t rows, uint16_t columns, bool no_input) {
+    command->tag = launch->tag = workload_new_tag();
     bool opened = pipes_open(command, rows, columns, no_input, launch->stdio);
     bool assigned = opened && supervisor_assign(&command->supervisor, launch, report_writer);
     for (int i = 0; i < 3; i++) close_fd(&launch->stdio[i]);
@@ -272,10 +274,12 @@ void serve_signal(Peer *peer, Fields *fields) {
     read_reports(NULL, 0);
     Command *command = command_named(peer, fields, id);
     if (!command) return;
-    if (command->supervisor.pid && (!number || number == SIGKILL)) {
+    bool killing = !number || number == SIGKILL;
+    if (command->supervisor.pid && killing) {
         list_append(&command->killers, &peer->link);
         kill_all(command);
     } else if (command->outcome) {
+        if (killing) kill_tagged(command->tag);
         peer_finish(peer, FRAME_DONE, NULL);
     } else if (!command->pid) {
         peer_fail(peer, ERROR_PRECONDITION, "command %s is still starting", id);

@@ -41,7 +41,7 @@ typedef struct Command {
     Outcome outcome;
     int value;
     char *message;
-    uint64_t kill_began_ms, oom_kills, started_ns, started_wall_ns, duration_ns;
+    uint64_t tag, kill_began_ms, oom_kills, started_ns, started_wall_ns, duration_ns;
     uint8_t fingerprint[FINGERPRINT_SIZE];
     char *line;
     char id[];

@@ -8,7 +8,7 @@
 #define NO_REPLACE 1
 
 /* The name is empty while the draft has none, and then not even a kill leaves anything behind. */
-static int draft_folder;
+static int draft_folder = -1;
 static char draft_name[64];
 
 const char *temporary_name(void) {
@@ -23,7 +23,9 @@ void draft_discard(void) {
 }
 
 static const char *name_draft(int folder) {
-    draft_folder = folder;
+    /* The caller may move on to a folder below before it publishes. */
+    close_fd(&draft_folder);
+    draft_folder = must(dup(folder));
     job_undo = draft_discard;
     return strcpy(draft_name, temporary_name());
 }

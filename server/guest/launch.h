@@ -5,6 +5,7 @@
 typedef struct {
     const char *user, *cwd;
     Bytes argv, env;
+    uint64_t tag;
     bool terminal;
     int stdio[3];
 } Launch;

@@ -148,7 +148,6 @@ static int open_spool(const Options *options) {
 
 void serve(const Options *options) {
     if (prctl(PR_SET_DUMPABLE, 0)) die("cannot hide from debuggers: %s", strerror(errno));
-    if (getpid() != 1) prctl(PR_SET_CHILD_SUBREAPER, 1);
     /* Started from a descriptor, it would be named after a number. */
     prctl(PR_SET_NAME, "sandyard-guest");
     umask(022);

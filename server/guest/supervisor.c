@@ -116,6 +116,7 @@ static void become_command(const Launch *launch, char **argv, char **env, bool n
     step = STEP_EXEC;
     if (needs_home) choose_home(launch->cwd);
     workload_restore_limits();
+    workload_take_tag(launch->tag);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);

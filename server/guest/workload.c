@@ -1,23 +1,38 @@
 #include "workload.h"
 
 #include <dirent.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #define GUEST_DESCRIPTORS 32768u
+#define FIRST_TAG (1ull << 50)
+/* Columns of /proc/PID/stat. */
+#define GROUP_COLUMN 5
+#define RSS_LIMIT_COLUMN 25
 
 static int cgroups[MAX_CGROUPS], oom_events = -1;
 static size_t cgroup_count;
 static struct rlimit first_limit;
+static uint64_t next_tag;
 
 void workload_init(const int *cgroup_fds, size_t count, int oom_fd) {
     memcpy(cgroups, cgroup_fds, count * sizeof *cgroups);
     cgroup_count = count;
+    if (prctl(PR_SET_CHILD_SUBREAPER, 1)) next_tag = FIRST_TAG;
     oom_events = oom_fd;
     if (oom_events < 0) oom_events = open("/sys/fs/cgroup/memory.events", O_RDONLY | O_CLOEXEC);
     if (oom_events < 0) oom_events = open("/sys/fs/cgroup/memory/memory.oom_control", O_RDONLY | O_CLOEXEC);
     getrlimit(RLIMIT_NOFILE, &first_limit);
     struct rlimit own = {LEAST(first_limit.rlim_max, GUEST_DESCRIPTORS), first_limit.rlim_max};
     setrlimit(RLIMIT_NOFILE, &own);
+}
+
+uint64_t workload_new_tag(void) {
+    return next_tag ? next_tag++ : 0;
+}
+
+void workload_take_tag(uint64_t tag) {
+    if (tag) setrlimit(RLIMIT_RSS, &(struct rlimit){tag, tag});
 }
 
 void workload_restore_limits(void) {
@@ -65,11 +80,12 @@ uint64_t workload_oom_kills(void) {
 
 typedef struct {
     pid_t pid, parent, group;
+    uint64_t tag;
     bool zombie, doomed;
 } Process;
 
 static bool read_process(int proc, const char *name, Process *process) {
-    char path[NAME_MAX + 8], text[256];
+    char path[NAME_MAX + 8], text[1024];
     uint64_t pid;
     if (!parse_number(name, INT_MAX, &pid)) return false;
     snprintf(path, sizeof path, "%s/stat", name);
@@ -83,7 +99,9 @@ static bool read_process(int proc, const char *name, Process *process) {
     if (!rest || strlen(rest) < 4) return false;
     *process = (Process){.pid = (pid_t)pid, .zombie = rest[2] == 'Z'};
     process->parent = (pid_t)strtol(rest + 3, &rest, 10);
-    process->group = (pid_t)strtol(rest, NULL, 10);
+    process->group = (pid_t)strtol(rest, &rest, 10);
+    for (int column = GROUP_COLUMN; column < RSS_LIMIT_COLUMN; column++)
+        process->tag = strtoull(rest, &rest, 10);
     return true;
 }
 
@@ -108,7 +126,8 @@ static size_t list_processes(Process **table) {
     return count;
 }
 
-size_t kill_descendants(pid_t root) {
+/* Kills what is below `root` or has `tag`. Either may be absent: -1 and zero. */
+static size_t kill_matching(pid_t root, uint64_t tag) {
     Process *table = NULL;
     size_t count = list_processes(&table), alive = 0;
     pid_t own_group = getpgrp();
@@ -118,7 +137,8 @@ size_t kill_descendants(pid_t root) {
             if (process->doomed) continue;
             Process *parent =
                 bsearch(&(Process){.pid = process->parent}, table, count, sizeof *table, by_pid);
-            if (process->parent != root && !(parent && parent->doomed)) continue;
+            bool tagged = tag && process->tag == tag;
+            if (process->parent != root && !tagged && !(parent && parent->doomed)) continue;
             more = process->doomed = true;
             alive += !process->zombie;
             /* Commands have sessions of their own. Killing a whole group is what outruns a fork loop. */
@@ -128,4 +148,13 @@ size_t kill_descendants(pid_t root) {
     }
     free(table);
     return alive;
+}
+
+size_t kill_descendants(pid_t root) {
+    return kill_matching(root, 0);
+}
+
+void kill_tagged(uint64_t tag) {
+    for (uint64_t until = monotonic_ms() + 1000; tag && kill_matching(-1, tag) && monotonic_ms() < until;)
+        usleep(1000);
 }

@@ -17,3 +17,10 @@ void workload_restore_limits(void);
 uint64_t workload_oom_kills(void);
 /* Sends SIGKILL to everything below a process, and returns how many were alive. It does not fork. */
 size_t kill_descendants(pid_t root);
+
+/* Older gVisor has no subreapers, so a supervisor cannot anchor orphans. There a command's processes inherit
+ * a tag in RLIMIT_RSS, which nothing enforces and /proc shows. Everywhere else the tag is zero. */
+uint64_t workload_new_tag(void);
+void workload_take_tag(uint64_t tag);
+/* Kills everything that has the tag, and waits a bounded time for that. */
+void kill_tagged(uint64_t tag);
