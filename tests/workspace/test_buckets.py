@@ -138,7 +138,8 @@ def test_writes_reach_the_bucket_before_a_stop_or_delete_returns(server, yard, c
     box.write_file("/b/deep/large", content)
     shell(
         box,
-        "(echo unclosed; touch /tmp/written; sleep 600) > /b/open & until [ -e /tmp/written ]; do sleep 0.05; done",
+        "(echo unclosed; touch /tmp/written; sleep 600) > /b/open &"
+        " until [ -e /tmp/written ]; do sleep 0.05; done",
     )
     (shown,) = rclones(server).values()
     assert (KEY.encode() in shown, stored_by(server, KEY.encode())) == (False, [])

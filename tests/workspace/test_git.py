@@ -44,7 +44,8 @@ class Backend(BaseHTTPRequestHandler):
             }
             output = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True).stdout
             reply = output[8:] if output.startswith(b"Status: ") else b"200 OK\r\n" + output
-        self.wfile.write(b"HTTP/1.0 " + reply)
+        head, _, content = reply.partition(b"\r\n\r\n")
+        self.wfile.write(b"HTTP/1.0 %s\r\nContent-Length: %d\r\n\r\n%s" % (head, len(content), content))
 
     do_POST = do_GET  # noqa: N815
 
@@ -61,7 +62,8 @@ def forge(tmp_path_factory, certificate):
         echo 1 > version; echo guide > docs/guide; echo 'docs export-ignore' > .gitattributes
         echo '#!/bin/sh' > run; chmod +x run; ln -s version link
         git add .; git commit -qm one; git tag -am one v1; git rev-parse HEAD
-        git checkout -qb side/topic; echo 3 > version; git commit -qam side; git update-ref refs/pull/7/head HEAD
+        git checkout -qb side/topic; echo 3 > version; git commit -qam side
+        git update-ref refs/pull/7/head HEAD
         git checkout -q main; echo 2 > version; git commit -qam two; git rev-parse HEAD
     """
     first, last = subprocess.check_output(["sh", "-ec", script], cwd=root, env=ENV, text=True).split()

@@ -42,7 +42,7 @@ class Packer:
             with self._archive(entry, single_file=not root.is_dir()) as archive:
                 pending = ["."]
                 for name in pending:
-                    pending += _add(archive, root / name, name, exclude)
+                    pending += _add(archive, root / name, name if root.is_dir() else "file", exclude)
         except OSError as error:
             problem = f"cannot read {error.filename or root}: {error.strerror or error}"
             raise InvalidArgument.at(where, problem) from error

@@ -113,7 +113,7 @@ class FileHandlers:
     async def RemoveFile(self, request: pb.RemoveFileRequest, caller: Caller) -> pb.RemoveFileResponse:
         path = chosen("path", request.path, request.raw_path)
         async with self._files(caller, request.sandbox, request.user) as files:
-            await files.remove(path, recursive=request.recursive, missing_ok=request.missing_ok)
+            await files.remove(path, recursive=request.recursive, missing_ok=request.allow_missing)
         return pb.RemoveFileResponse()
 
     @rpc(Role.NORMAL)

@@ -49,6 +49,6 @@ class WorkspaceHandlers:
     async def DeleteWorkspace(
         self, request: pb.DeleteWorkspaceRequest, caller: Caller
     ) -> pb.DeleteWorkspaceResponse:
-        work = self._named.delete(caller.tenant, request.name, missing_ok=request.missing_ok)
+        work = self._named.delete(caller.tenant, request.name, missing_ok=request.allow_missing)
         await self._tasks.run(work, "delete a workspace")
         return pb.DeleteWorkspaceResponse()

@@ -121,7 +121,7 @@ class AsyncFiles(AsyncHandle):
         self, path: RemotePath, *, recursive: bool = False, missing_ok: bool = False, user: User = None
     ) -> None:
         request = build(
-            service.RemoveFileRequest, **self._at(path, user), recursive=recursive, missing_ok=missing_ok
+            service.RemoveFileRequest, **self._at(path, user), recursive=recursive, allow_missing=missing_ok
         )
         await self._rpc.call(self._files.RemoveFile, request, repeatable=missing_ok)
 

@@ -23,5 +23,5 @@ class AsyncWorkspaces:
         return [workspace async for page in pages for workspace in page.workspaces]
 
     async def delete(self, name: str, *, missing_ok: bool = False) -> None:
-        request = build(service.DeleteWorkspaceRequest, name=name, missing_ok=missing_ok)
+        request = build(service.DeleteWorkspaceRequest, name=name, allow_missing=missing_ok)
         await self._rpc.call(self._stub.DeleteWorkspace, request, repeatable=missing_ok)

@@ -122,7 +122,7 @@ class Files(Handle):
         self, path: RemotePath, *, recursive: bool = False, missing_ok: bool = False, user: User = None
     ) -> None:
         request = build(
-            service.RemoveFileRequest, **self._at(path, user), recursive=recursive, missing_ok=missing_ok
+            service.RemoveFileRequest, **self._at(path, user), recursive=recursive, allow_missing=missing_ok
         )
         self._rpc.call(self._files.RemoveFile, request, repeatable=missing_ok)
 

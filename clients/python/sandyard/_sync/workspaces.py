@@ -24,5 +24,5 @@ class Workspaces:
         return [workspace for page in pages for workspace in page.workspaces]
 
     def delete(self, name: str, *, missing_ok: bool = False) -> None:
-        request = build(service.DeleteWorkspaceRequest, name=name, missing_ok=missing_ok)
+        request = build(service.DeleteWorkspaceRequest, name=name, allow_missing=missing_ok)
         self._rpc.call(self._stub.DeleteWorkspace, request, repeatable=missing_ok)

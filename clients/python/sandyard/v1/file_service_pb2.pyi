@@ -644,7 +644,7 @@ class RemoveFileRequest(_message.Message):
     RAW_PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
-    MISSING_OK_FIELD_NUMBER: _builtins.int
+    ALLOW_MISSING_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -655,7 +655,7 @@ class RemoveFileRequest(_message.Message):
     """Who removes it."""
     recursive: _builtins.bool
     """Remove a folder that is not empty."""
-    missing_ok: _builtins.bool
+    allow_missing: _builtins.bool
     """Succeed if it does not exist."""
     def __init__(
         self,
@@ -665,11 +665,11 @@ class RemoveFileRequest(_message.Message):
         raw_path: _builtins.bytes = ...,
         user: _builtins.str = ...,
         recursive: _builtins.bool = ...,
-        missing_ok: _builtins.bool = ...,
+        allow_missing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_ok", b"missing_ok", "path", b"path", "raw_path", b"raw_path", "recursive", b"recursive", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_missing", b"allow_missing", "path", b"path", "raw_path", b"raw_path", "recursive", b"recursive", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1428,20 +1428,20 @@ class DeleteWorkspaceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
-    MISSING_OK_FIELD_NUMBER: _builtins.int
+    ALLOW_MISSING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
-    missing_ok: _builtins.bool
+    allow_missing: _builtins.bool
     """Succeed if it does not exist."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
-        missing_ok: _builtins.bool = ...,
+        allow_missing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_ok", b"missing_ok", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_missing", b"allow_missing", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -203,7 +203,7 @@ class FileServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RemoveFile(self, request, context):
-        """Removes a file, link or folder. With `missing_ok`, a repeat succeeds.
+        """Removes a file, link or folder. With `allow_missing`, a repeat succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -271,7 +271,7 @@ class FileServiceServicer:
 
     def DeleteWorkspace(self, request, context):
         """Deletes a named workspace and its files. It is FAILED_PRECONDITION while a sandbox that is not
-        deleted has it. Deleting what does not exist is NOT_FOUND, unless `missing_ok` is set.
+        deleted has it. Deleting what does not exist is NOT_FOUND, unless `allow_missing` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -64,7 +64,7 @@ class FileServiceStub:
     MoveFile: _grpc.UnaryUnaryMultiCallable[_file_service_pb2.MoveFileRequest, _file_service_pb2.MoveFileResponse]
     """Renames, as `mv -T` does. A repeat is NOT_FOUND."""
     RemoveFile: _grpc.UnaryUnaryMultiCallable[_file_service_pb2.RemoveFileRequest, _file_service_pb2.RemoveFileResponse]
-    """Removes a file, link or folder. With `missing_ok`, a repeat succeeds."""
+    """Removes a file, link or folder. With `allow_missing`, a repeat succeeds."""
     SetFileAttributes: _grpc.UnaryUnaryMultiCallable[_file_service_pb2.SetFileAttributesRequest, _file_service_pb2.SetFileAttributesResponse]
     """Changes a mode, owner or time, following a link. A repeat succeeds."""
     DownloadTree: _grpc.UnaryStreamMultiCallable[_file_service_pb2.DownloadTreeRequest, _file_service_pb2.DownloadTreeResponse]
@@ -90,7 +90,7 @@ class FileServiceStub:
     """Lists the tenant's named workspaces, by name."""
     DeleteWorkspace: _grpc.UnaryUnaryMultiCallable[_file_service_pb2.DeleteWorkspaceRequest, _file_service_pb2.DeleteWorkspaceResponse]
     """Deletes a named workspace and its files. It is FAILED_PRECONDITION while a sandbox that is not
-    deleted has it. Deleting what does not exist is NOT_FOUND, unless `missing_ok` is set.
+    deleted has it. Deleting what does not exist is NOT_FOUND, unless `allow_missing` is set.
     """
 
 @_typing.type_check_only
@@ -129,7 +129,7 @@ class FileServiceAsyncStub(FileServiceStub):
     MoveFile: _aio.UnaryUnaryMultiCallable[_file_service_pb2.MoveFileRequest, _file_service_pb2.MoveFileResponse]  # type: ignore[assignment]
     """Renames, as `mv -T` does. A repeat is NOT_FOUND."""
     RemoveFile: _aio.UnaryUnaryMultiCallable[_file_service_pb2.RemoveFileRequest, _file_service_pb2.RemoveFileResponse]  # type: ignore[assignment]
-    """Removes a file, link or folder. With `missing_ok`, a repeat succeeds."""
+    """Removes a file, link or folder. With `allow_missing`, a repeat succeeds."""
     SetFileAttributes: _aio.UnaryUnaryMultiCallable[_file_service_pb2.SetFileAttributesRequest, _file_service_pb2.SetFileAttributesResponse]  # type: ignore[assignment]
     """Changes a mode, owner or time, following a link. A repeat succeeds."""
     DownloadTree: _aio.UnaryStreamMultiCallable[_file_service_pb2.DownloadTreeRequest, _file_service_pb2.DownloadTreeResponse]  # type: ignore[assignment]
@@ -155,7 +155,7 @@ class FileServiceAsyncStub(FileServiceStub):
     """Lists the tenant's named workspaces, by name."""
     DeleteWorkspace: _aio.UnaryUnaryMultiCallable[_file_service_pb2.DeleteWorkspaceRequest, _file_service_pb2.DeleteWorkspaceResponse]  # type: ignore[assignment]
     """Deletes a named workspace and its files. It is FAILED_PRECONDITION while a sandbox that is not
-    deleted has it. Deleting what does not exist is NOT_FOUND, unless `missing_ok` is set.
+    deleted has it. Deleting what does not exist is NOT_FOUND, unless `allow_missing` is set.
     """
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -239,7 +239,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _file_service_pb2.RemoveFileRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_file_service_pb2.RemoveFileResponse, _abc.Awaitable[_file_service_pb2.RemoveFileResponse]]:
-        """Removes a file, link or folder. With `missing_ok`, a repeat succeeds."""
+        """Removes a file, link or folder. With `allow_missing`, a repeat succeeds."""
 
     @_abc_1.abstractmethod
     def SetFileAttributes(
@@ -319,7 +319,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_file_service_pb2.DeleteWorkspaceResponse, _abc.Awaitable[_file_service_pb2.DeleteWorkspaceResponse]]:
         """Deletes a named workspace and its files. It is FAILED_PRECONDITION while a sandbox that is not
-        deleted has it. Deleting what does not exist is NOT_FOUND, unless `missing_ok` is set.
+        deleted has it. Deleting what does not exist is NOT_FOUND, unless `allow_missing` is set.
         """
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

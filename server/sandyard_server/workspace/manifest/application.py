@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, replace
 
-from sandyard.errors import AlreadyExists, DataLoss, SandyardError
+from sandyard.errors import AlreadyExists, DataLoss, GuestError, SandyardError
 from sandyard.v1.workspace_pb2 import Manifest, ManifestEntry
 from sandyard_server import checks
 from sandyard_server.providers.connection import Attributes
@@ -53,7 +53,7 @@ class Applier:
             try:
                 await self.settle(live)
             except SandyardError as failure:
-                if isinstance(error, SandyardError) and error.reason != failure.reason:
+                if isinstance(error, SandyardError) and not isinstance(error, GuestError):
                     raise DataLoss(
                         f"the manifest failed ({error}), and is not yet undone: {failure}"
                     ) from error

@@ -134,8 +134,9 @@ class Transaction:
             else:
                 await self._write(name, old_text)
         for folder in reversed(self.plan.folders):
-            with suppress(FileNotFound, FailedPrecondition):
-                await connection.remove(_ROOT, _raw(folder), recursive=False)
+            if await self.exists(_raw(folder), _ROOT):
+                with suppress(FailedPrecondition):  # A command has put something in it.
+                    await connection.remove(_ROOT, _raw(folder), recursive=False)
         for text, mode, owner in self.plan.attributes:
             with suppress(FileNotFound):
                 now = await connection.stat(_CONFINED, _final(_raw(text)))
