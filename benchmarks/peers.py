@@ -1,0 +1,206 @@
+"""Sandyard beside plain Docker and three libraries, taking turns on the same image."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from benchmarks import contenders
+from benchmarks.arena import Arena, arena, enter_network
+from benchmarks.contenders import (
+    Contender,
+    LlmSandbox,
+    OpenAiAgents,
+    PlainDocker,
+    Sandyard,
+    SweRex,
+    tar_of,
+    wait,
+)
+from benchmarks.report import Report, milliseconds
+from harness import wait_until
+
+CREATE, TRIVIAL = "create to first output, ms", "trivial command, ms"
+STREAM, UP, DOWN = "200 MB of output, ms", "100 MB up, ms", "100 MB down, ms"
+CHURN, SMALL = "create, run and delete, 16 at a time, per s", "1,000 small files up, ms"
+LOCAL, WARM, ON_DOCKER = "Sandyard local", "Sandyard local, warm pool", "Sandyard docker"
+DOCKER, BRIDGED = "Docker", "Docker, default bridge"
+#: A peer that takes longer over one sample is left out of that measure.
+CAP_SECONDS = 15
+#: Lets the last contender's clean-up finish, so that the next one does not pay for it.
+SETTLE_SECONDS = 0.15
+
+
+def run(report: Report) -> None:
+    with arena() as place:
+        url, image, yard = place.daemon.url, place.image, place.yard
+        local = Sandyard(LOCAL, yard, provider="local", image=image)
+        docker, bridged = PlainDocker(DOCKER, url, image, "none"), PlainDocker(BRIDGED, url, image, "bridge")
+        field = [local, Sandyard(ON_DOCKER, yard, provider="docker", image=image), docker]
+        field += [SweRex(image), OpenAiAgents(url, image), LlmSandbox(url, image)]
+
+        async def enter() -> None:
+            enter_network(place.daemon)
+
+        contenders.wait(enter())
+        yard.admin.set_pool("warm", 2)
+        _creates(report, place, [Sandyard(WARM, yard, profile="warm"), *field, bridged])
+        yard.admin.set_pool("warm", 0)
+        _churn(report, [local, docker])
+        boxes = {contender: contender.start() for contender in field}
+        _trivial(report, place, boxes)
+        _small_files(report, boxes[local], boxes[docker])
+        _bulk(report, boxes)
+        for plain in (docker, bridged):
+            wait(plain.api.close())
+    _judge(report)
+
+
+def _creates(report: Report, place: Arena, field: list[Contender]) -> None:
+    for round_number in range(21):
+        for contender in field:
+            for _ in range(5 if contender.name in (LOCAL, WARM) else 1):
+                wait_until(lambda: place.yard.admin.pools()[0].ready == 2)
+                time.sleep(SETTLE_SECONDS)
+                start = time.perf_counter()
+                box = contender.start()
+                ready = time.perf_counter()
+                assert contender.run(box, ["echo", "hi"]) in (2, 3)
+                if round_number:
+                    report.add(CREATE, contender.name, (time.perf_counter() - start) * 1000)
+                    if contender.name in (ON_DOCKER, DOCKER):
+                        report.add("create alone, ms", contender.name, (ready - start) * 1000)
+                contender.remove(box)
+
+
+def _churn(report: Report, field: list[Contender]) -> None:
+    for _ in range(3):
+        for contender in field:
+            count = 480 if contender.name == LOCAL else 48
+
+            def cycle(_: int, contender: Contender = contender) -> None:
+                box = contender.start()
+                assert contender.run(box, ["echo", "hi"]) == 3
+                contender.remove(box)
+
+            with ThreadPoolExecutor(16) as pool:
+                start = time.perf_counter()
+                list(pool.map(cycle, range(count)))
+            report.add(CHURN, contender.name, count / (time.perf_counter() - start))
+            time.sleep(1)
+
+
+def _trivial(report: Report, place: Arena, boxes: dict[Contender, Any]) -> None:
+    true = shutil.which("true") or "/bin/true"
+    health = health_pb2_grpc.HealthStub(place.yard.rpc.channel)
+    subjects: dict[str, tuple[Callable[[], object], int]] = {
+        "floor: fork and exec": (lambda: os.waitpid(os.posix_spawn(true, [true], {}), 0), 50),
+        "floor: empty gRPC call": (lambda: health.Check(health_pb2.HealthCheckRequest()), 50),
+    }
+    for contender, box in boxes.items():
+        quick = isinstance(contender, Sandyard | SweRex)
+        subjects[contender.name] = (lambda c=contender, b=box: c.run(b, ["true"]), 50 if quick else 5)
+    for round_number in range(21):
+        for name, (work, repeats) in subjects.items():
+            time.sleep(SETTLE_SECONDS / 3)
+            times = [milliseconds(work) for _ in range(repeats)]
+            report.add(TRIVIAL, name, *(times if round_number else ()))
+
+
+def _small_files(report: Report, box: Any, container: Any) -> None:
+    archive = tar_of({f"d{n % 20}/f{n}": os.urandom(1024) for n in range(1000)})
+    for number in range(10):
+        folder = f"/workspace/small{number}"
+        box.mkdir(folder)
+        report.add(SMALL, LOCAL, milliseconds(lambda folder=folder: box.write_tar(folder, archive)))
+        wait(container.put_archive("/workspace", tar_of({f"small{number}/.keep": b""})))
+        report.add(
+            SMALL, DOCKER, milliseconds(lambda folder=folder: wait(container.put_archive(folder, archive)))
+        )
+
+
+def _bulk(report: Report, boxes: dict[Contender, Any]) -> None:
+    # Text, since one peer cannot carry other bytes.
+    data = os.urandom(50_000_000).hex().encode()
+    print_it = ["cat", contenders.FILE, contenders.FILE]
+    measures: list[tuple[str, Callable[[Contender, Any], bool]]] = [
+        (UP, lambda contender, box: contender.upload(box, data) is None),
+        (DOWN, lambda contender, box: contender.download(box) == len(data)),
+        (STREAM, lambda contender, box: contender.run(box, print_it) == 2 * len(data)),
+    ]
+    for measure, work in measures:
+        for _ in range(5):
+            for contender, box in boxes.items():
+                if (measure, contender.name) not in report.absent:
+                    os.sync()
+                    _sample_with_cap(report, measure, contender, box, work, boxes, data)
+
+
+def _sample_with_cap(
+    report: Report,
+    measure: str,
+    contender: Contender,
+    box: Any,
+    work: Callable[[Contender, Any], bool],
+    boxes: dict[Contender, Any],
+    data: bytes,
+) -> None:
+    outcome: Future[float] = Future()
+
+    def attempt() -> None:
+        try:
+            start = time.perf_counter()
+            assert work(contender, box), "bytes were missing"
+            outcome.set_result((time.perf_counter() - start) * 1000)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        report.add(measure, contender.name, outcome.result(CAP_SECONDS))
+    except Exception as error:
+        if isinstance(contender, Sandyard | PlainDocker):
+            raise
+        stalled = isinstance(error, TimeoutError)
+        report.absent[measure, contender.name] = (
+            f"over {CAP_SECONDS} s" if stalled else f"failed: {type(error).__name__}"
+        )
+        # Removing its container ends the stalled call, which would otherwise slow everyone after it.
+        with contextlib.suppress(Exception):
+            contender.remove(box)
+            outcome.result(120)
+        boxes[contender] = fresh = contender.start()
+        contender.run(fresh, ["sh", "-c", f"head -c {len(data)} /dev/zero | tr '\\0' x >{contenders.FILE}"])
+
+
+def _judge(report: Report) -> None:
+    report.at_least(
+        "create to first output, `local`, against Docker", report.ratio(CREATE, DOCKER, LOCAL), 20
+    )
+    report.at_least(
+        "the same against Docker with its default bridge", report.ratio(CREATE, BRIDGED, LOCAL), 20
+    )
+    report.at_least("the same from a warm pool, against Docker", report.ratio(CREATE, DOCKER, WARM), 50)
+    report.at_most(
+        "create on `docker`, against Docker's own", report.ratio("create alone, ms", ON_DOCKER, DOCKER), 1.1
+    )
+    for ours in (LOCAL, ON_DOCKER):
+        provider = f"`{ours.split()[1]}`"
+        report.at_least(
+            f"trivial command, {provider}, against Docker", report.ratio(TRIVIAL, DOCKER, ours), 20
+        )
+        report.at_least(
+            f"trivial command, {provider}, against swe-rex", report.ratio(TRIVIAL, "swe-rex", ours), 1.5
+        )
+    report.at_least("streamed output", 200_000 / report.median(STREAM, LOCAL), 500, "MB/s")
+    report.at_least("streamed output, against Docker", report.ratio(STREAM, DOCKER, LOCAL), 3)
+    report.at_least("100 MB up, against Docker", report.ratio(UP, DOCKER, LOCAL), 2)
+    report.at_least("100 MB down, against Docker", report.ratio(DOWN, DOCKER, LOCAL), 2)
+    report.at_least("1,000 small files up, against Docker", report.ratio(SMALL, DOCKER, LOCAL), 1)
+    report.at_least("create, run and delete, against Docker's rate", report.ratio(CHURN, LOCAL, DOCKER), 20)
