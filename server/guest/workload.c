@@ -18,7 +18,8 @@ static uint64_t next_tag;
 void workload_init(const int *cgroup_fds, size_t count, int oom_fd) {
     memcpy(cgroups, cgroup_fds, count * sizeof *cgroups);
     cgroup_count = count;
-    if (prctl(PR_SET_CHILD_SUBREAPER, 1)) next_tag = FIRST_TAG;
+    /* Without subreapers, gVisor still accepts the one value that changes nothing, so try both. */
+    if (prctl(PR_SET_CHILD_SUBREAPER, 0) || prctl(PR_SET_CHILD_SUBREAPER, 1)) next_tag = FIRST_TAG;
     oom_events = oom_fd;
     if (oom_events < 0) oom_events = open("/sys/fs/cgroup/memory.events", O_RDONLY | O_CLOEXEC);
     if (oom_events < 0) oom_events = open("/sys/fs/cgroup/memory/memory.oom_control", O_RDONLY | O_CLOEXEC);
