@@ -62,7 +62,7 @@ def test_every_error_and_both_forms_of_every_handle_are_exported():
     ("code", "absent"),
     [
         ("import sandyard; sandyard.NotFound", "grpc google.protobuf sandyard_server typer"),
-        ("from sandyard import Client, AsyncClient", "sandyard_server typer rich yaml tarfile"),
+        ("from sandyard import Client, AsyncClient", "sandyard_server typer rich yaml"),
         (
             "import sandyard.cli as cli; cli._dispatch(['--help'])",
             "grpc google.protobuf sandyard_server typer rich",

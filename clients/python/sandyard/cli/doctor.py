@@ -69,7 +69,7 @@ def _diagnosis(provider: "ProviderInfo") -> str:
     for title, numbers in (
         ("has", list(provider.capabilities)),
         ("waived", list(provider.waived)),
-        ("never", [number for number in enum_words(Capability).values() if number not in known]),
+        ("absent", [number for number in enum_words(Capability).values() if number not in known]),
     ):
         if numbers:
             lines.append(_item(title, _names(numbers)))
