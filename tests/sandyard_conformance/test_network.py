@@ -205,8 +205,11 @@ def test_a_plain_secret_is_given_and_masked(yard, create):
 def test_a_secret_file_belongs_to_the_sandboxs_user(yard, create):
     yard.secrets.put("KEY_FILE", b"line one\nline two\xff\n")
     box = create(secrets=[{"name": "KEY_FILE", "file": "key"}], user="4321", read_only_root=True)
-    shown = output(box.exec("cd /run/sandyard/secrets; stat -c %u .; stat -c '%u %a %s' key; cat key"))
-    assert shown == f"0\n4321 600 19\n{'*' * 18}\n"
+    describe = (
+        "import os; s = os.stat('key'); print(os.stat('.').st_uid, s.st_uid, oct(s.st_mode), s.st_size)"
+    )
+    shown = output(box.exec(f'python3 -c "{describe}"; cat key', cwd="/run/sandyard/secrets"))
+    assert shown == f"0 4321 0o100600 19\n{'*' * 18}\n"
 
 
 @pytest.mark.needs("ports")

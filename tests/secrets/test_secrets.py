@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import sandyard
+from sandyard.v1.sandbox_service_pb2 import ExecRequest
 from sandyard.v1.secret_service_pb2 import ListSecretsRequest
 from sandyard.v1.secret_service_pb2_grpc import SecretServiceStub
 from sandyard_conformance.internet import Authority
@@ -107,6 +108,21 @@ def test_a_value_is_masked_across_writes_attaches_listings_and_the_log(secrets, 
     assert b"".join(entry.output.data for entry in box.logs()) == b"main ************\n"
 
 
+def test_a_resumed_exec_is_masked_and_never_runs_anew(secrets, online, online_yard):
+    secrets.put("KEY", "s3cret-value")
+    box, rpc = online(secrets=["KEY"]), online_yard.rpc
+
+    def run(offset):
+        request = ExecRequest(
+            sandbox=box.id, process_id="p", command={"shell": "echo $KEY"}, stdout_offset=offset
+        )
+        return b"".join(reply.event.output.data for reply in rpc.stream(rpc.sandboxes.Exec, request))
+
+    with pytest.raises(sandyard.NotFound):
+        run(3)
+    assert (run(0), run(3)) == (b"************\n", b"*********\n")
+
+
 def test_a_value_of_several_lines_is_masked_on_a_terminal(secrets, online):
     secrets.put("PEM", "first\nsecond\n")
     result = online(secrets=["PEM"]).exec('printf %s "$PEM"', terminal=True)
@@ -126,6 +142,18 @@ def test_rotation_and_deletion_reach_a_running_sandbox(secrets, online):
     box.stop()
     with pytest.raises(sandyard.NotFound, match="KEY"):
         box.start()
+
+
+def test_many_rotations_of_one_secret_do_not_unmask_another(secrets, online):
+    for name in ("STEADY", "BUSY"):
+        secrets.put(name, f"{name}-value")
+    box = online(secrets=["STEADY", "BUSY"])
+    for number in range(256):
+        secrets.put("BUSY", f"value-{number:03}")
+    assert (
+        output(box.exec("echo $STEADY $BUSY value-001 value-000"))
+        == "************ ********* ********* value-000\n"
+    )
 
 
 @pytest.mark.targets("local", "docker")

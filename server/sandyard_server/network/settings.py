@@ -36,6 +36,8 @@ def _proxy_url(text: str) -> str:
 
 def _host_pattern(text: str) -> str:
     text = text.strip()
+    if "/" in text:
+        raise ValueError("takes hosts and *.domain, not ranges or URLs")
     return hostnames.parse_pattern(f"*{text}" if text.startswith(".") else text).host
 
 

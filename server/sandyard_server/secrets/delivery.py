@@ -61,7 +61,10 @@ class Credential:
 class _Holder:
     live: Live
     credentials: dict[str, Credential] = field(default_factory=dict)
-    masked: set[bytes] = field(default_factory=set)
+    #: The plain values that it has now, by name.
+    given: dict[str, bytes] = field(default_factory=dict)
+    #: Those and earlier ones, oldest first.
+    masked: dict[bytes, list[Needle]] = field(default_factory=dict)
     needles: list[Needle] = field(default_factory=list)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -164,9 +167,11 @@ class SecretDelivery(Feature):
                 raise
             if use.bound:
                 holder.credentials[use.name] = Credential.of(tenant, secret)
-            elif content not in holder.masked:
-                await self._store.write(lambda db: self._keep_value(db, live.sandbox.id, content))
-                _mask(holder, content)
+            else:
+                holder.given[use.name] = content
+                if content not in holder.masked:
+                    await self._store.write(lambda db: self._keep_value(db, live.sandbox.id, content))
+                    _mask(holder, content)
             if use.env:
                 live.env[use.env] = content.decode()
             if use.file:
@@ -200,8 +205,10 @@ async def put_file(
 
 
 def _mask(holder: _Holder, value: bytes) -> None:
-    holder.masked.add(value)
-    holder.needles.extend(needles_for(value))
+    holder.masked[value] = needles_for(value)
+    if len(holder.masked) > _VALUES_MASKED:
+        del holder.masked[next(old for old in holder.masked if old not in holder.given.values())]
+    holder.needles[:] = [needle for needles in holder.masked.values() for needle in needles]
 
 
 def _canonicalize(at: str, use: SecretUse) -> None:

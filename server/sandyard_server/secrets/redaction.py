@@ -36,6 +36,8 @@ class _Redacting:
         return getattr(self._inner, name)
 
     def exec(self, start: Start, reading: Reading) -> Events:
+        if reading.stdout_offset or reading.stderr_offset:
+            return self._repeat(start, reading)
         return self._read(lambda earlier: self._inner.exec(start, earlier), reading)
 
     def attach(self, process_id: str, reading: Reading) -> Events:
@@ -47,6 +49,14 @@ class _Redacting:
             process.command_line = self._mask_text(process.command_line, cut=True)
             self._mask_result(process.result)
         return processes
+
+    async def _repeat(self, start: Start, reading: Reading) -> Events:
+        """Offsets that were moved back to zero would have a forgotten command run again."""
+        async with aclosing(self._inner.exec(start, replace(reading, back_pressure=False))) as events:
+            await anext(events)
+        async with aclosing(self.attach(start.process_id, reading)) as events:
+            async for event in events:
+                yield event
 
     async def _read(self, open_events: Callable[[Reading], Events], reading: Reading) -> Events:
         # A reader may start inside a value, so reading begins early enough to see all of it.
