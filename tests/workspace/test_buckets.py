@@ -133,7 +133,8 @@ def assert_nothing_is_left(server):
 @pytest.mark.targets("local", "docker")
 def test_writes_reach_the_bucket_before_a_stop_or_delete_returns(server, yard, create, minio, stored_by):
     name, content = minio.new_bucket(), random.Random(5).randbytes(3 << 20)
-    box = create(user="1234", mounts=[s3(yard, minio, name, prefix="/in/", read_only=False)])
+    mounts = [s3(yard, minio, name, prefix="/in/", read_only=False)]
+    box = create(user="1234", mounts=mounts)
     assert shell(box, "cat /b/given.txt; test ! -e /dev/fuse") == "given"
     box.write_file("/b/deep/large", content)
     shell(
@@ -175,11 +176,12 @@ def test_a_mount_that_fails_undoes_the_earlier_ones(server, yard, create, minio)
                 {"credentials": PAIR | {"secret_access_key": "wrong"}},
             ),
             (FailedPrecondition, "cannot mount absent", {"name": "absent"}),
+            (FailedPrecondition, "cannot mount absent", {"name": "absent", "prefix": "new"}),
             (FailedPrecondition, "newline", {"credentials": PAIR | {"secret_access_key": "lines"}}),
             (PermissionDenied, "not bound", {"credentials": PAIR | {"secret_access_key": "bound"}}),
             (PermissionDenied, r"127\.0\.0\.2", {"endpoint": f"http://127.0.0.2:{closed.getsockname()[1]}"}),
         ]:
-            good, bad = s3(yard, minio, name), s3(yard, minio, name, "/c")
+            good, bad = s3(yard, minio, name), s3(yard, minio, name, "/c", read_only=False)
             bad["bucket"] |= changes
             with pytest.raises(error, match=pattern):
                 create(mounts=[good, bad] if "Signature" in pattern else [bad])
@@ -237,6 +239,11 @@ def test_azure_blob_with_a_key_and_with_a_shared_signature(yard, create, azurite
     shell(box, "cp /sas/in/given.txt /key/copy")
     box.delete()
     assert azurite.rclone("cat", f"s:{name}/new/copy") == b"given"
+
+    yard.secrets.put("sas", urlencode(fields | {"sig": "forged/signature="}))
+    with pytest.raises(FailedPrecondition, match="cannot mount") as caught:
+        create(mounts=[{"path": "/sas", "bucket": bucket | {"credentials": {"sas_token": "sas"}}}])
+    assert "forged" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import asyncio
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import AsyncExitStack, suppress
@@ -32,7 +33,7 @@ from sandyard_server.workspace.settings import WorkspaceSettings
 
 log = structlog.get_logger()
 
-_PROBE = ("lsf", "--max-depth=1", "--retries=1", "--low-level-retries=1", "--contimeout=15s")
+_ONE_TRY = ("--retries=1", "--low-level-retries=1", "--contimeout=15s", "--log-format=")
 _MOUNT = (
     "mount",
     "--allow-other",
@@ -76,6 +77,8 @@ class Buckets:
         stack = self._proxies[place] = AsyncExitStack()
         proxy = await stack.enter_async_context(self._egress.loopback_proxy())
         env = programs.bare_environment(place.folder) | dict(proxy.env)
+        if bundle := env.get("SSL_CERT_FILE"):  # The proxy's copy goes with this server.
+            env["SSL_CERT_FILE"] = str(await asyncio.to_thread(shutil.copy, bundle, place.folder / "ca.pem"))
         try:
             with daemon.memory_file(config.encode()) as descriptor:
                 # Go's own proxy variables never apply to loopback, so a redirect could get around them.
@@ -86,7 +89,7 @@ class Buckets:
                     f"--cache-dir={place.cache}",
                 ]
                 async with asyncio.timeout(self._settings.mount_seconds):
-                    errors = await _probe([*argv, *_PROBE, stores.location(bucket)], env, place, descriptor)
+                    errors = await _probe(argv, env, mount, place, descriptor)
                     if errors is None:
                         errors = await self._mount(argv, env, mount, place, descriptor, proxy.port)
         except TimeoutError:
@@ -185,13 +188,23 @@ class Buckets:
             await stack.aclose()
 
 
-async def _probe(argv: list[str], env: dict[str, str], place: Place, config: int) -> bytes | None:
+async def _probe(
+    argv: list[str], env: dict[str, str], mount: Mount, place: Place, config: int
+) -> bytes | None:
     """A mount succeeds whatever the credentials are, so list the bucket first. Returns what went wrong."""
-    async with programs.running(argv, env, place.folder, [config]) as rclone:
-        if await rclone.output.read(1):
-            return None
-        code, errors = await rclone.finish()
-    return errors if code else None
+
+    async def run(verb: str) -> bytes | None:
+        command = [*argv, *_ONE_TRY, verb, stores.location(mount.bucket)]
+        async with programs.running(command, env, place.folder, [config]) as rclone:
+            if await rclone.output.read(1):
+                return None
+            code, errors = await rclone.finish()
+        return errors if code else None
+
+    errors = await run("lsf")
+    if errors and b"directory not found" in errors and mount.bucket.prefix and not mount.read_only:
+        return await run("mkdir") or await run("lsf")
+    return errors
 
 
 def _record_path(place: Place) -> Path:
