@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import structlog
 
-from sandyard.errors import SandyardError, Unavailable
+from sandyard.errors import Unavailable
+from sandyard_server.exhaustion import expected
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -37,8 +38,8 @@ class Tasks:
                 await asyncio.sleep(seconds)
                 try:
                     await work()
-                except Exception:
-                    log.exception("round failed", task=name)
+                except Exception as error:
+                    report(error, name)
 
         return self.spawn(repeat(), name)
 
@@ -53,8 +54,17 @@ class Tasks:
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         error = None if task.cancelled() else task.exception()
-        if error is not None and not isinstance(error, SandyardError):
-            log.error("task failed", task=task.get_name(), exc_info=error)
+        if error is not None and not expected(error):
+            report(error, task.get_name())
+
+
+def report(error: BaseException, work: str) -> str:
+    """Logs a failure that no caller will hear of, with a traceback only if it is a bug. Returns its text."""
+    if known := expected(error):
+        log.warning("work failed", task=work, error=known.message)
+        return known.message
+    log.error("work failed", task=work, exc_info=error)
+    return "the server failed unexpectedly; its log has the cause"
 
 
 async def wait_for_result(task: asyncio.Future[T]) -> T:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import structlog
 from pydantic import Field
 from sqlite_utils import Database, Migrations
 
@@ -21,9 +20,7 @@ from sandyard_server.sandboxes.lifecycle import set_deadline
 from sandyard_server.sandboxes.roster import Entry
 from sandyard_server.settings import Section
 from sandyard_server.store import Store
-from sandyard_server.tasks import Tasks
-
-log = structlog.get_logger()
+from sandyard_server.tasks import Tasks, report
 
 _MAX_SIZE = 1000
 _MAX_POOLS = 256
@@ -144,7 +141,6 @@ class Pools:
                 pool.problem = max(problems)
                 if not pool.problem:
                     continue
-                log.warning("cannot fill a pool", profile=pool.profile, error=pool.problem)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(pool.changed.wait(), _CHECK_SECONDS)
         del self._pools[pool.tenant, pool.profile]
@@ -169,15 +165,15 @@ class Pools:
             entry = Entry(await self._design(pool.tenant, pool.profile), warm=True)
             entry.sandbox.spec.name = ""
             roster.add(entry)
-        except SandyardError as error:
-            return error.message
+        except Exception as error:
+            return report(error, f"warm {pool.profile}")
         try:
             async with entry.lock:
                 await roster.commit(entry, entry.sandbox)
                 await set_deadline(await self._sandboxes.lifecycle.place(entry), time.time() + 2 * _MAX_AGE)
-        except SandyardError as error:
+        except Exception as error:
             await self._discard(entry)
-            return error.message
+            return report(error, f"warm {pool.profile}")
         pool.made.append(entry)
         self._sandboxes.creator.shelves.put(entry)
         return ""

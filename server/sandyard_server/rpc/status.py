@@ -1,28 +1,24 @@
 """The one place where the server's errors become gRPC statuses."""
 
-import errno
-
 import grpc
 import structlog
 from google.protobuf.any_pb2 import Any
 from google.rpc import error_details_pb2, status_pb2
 
-from sandyard.errors import DOMAIN, ResourceExhausted, SandyardError
+from sandyard.errors import DOMAIN, SandyardError
+from sandyard_server.exhaustion import expected
 
 log = structlog.get_logger()
 
 # A status travels as metadata, and clients drop metadata that is past 8 KiB.
 _MAX_MESSAGE = 1500
 _MAX_DETAIL = 256
-_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 def as_error(error: Exception, method: str) -> SandyardError:
     """An unexpected error's text stays in the log, since it could hold anything."""
-    if isinstance(error, SandyardError):
-        return error
-    if isinstance(error, OSError) and error.errno in _FULL:
-        return ResourceExhausted(f"the server's host is out of room: {error.strerror}")
+    if known := expected(error):
+        return known
     log.error("call failed", method=method, exc_info=error)
     return SandyardError("the server failed unexpectedly; its log has the cause")
 

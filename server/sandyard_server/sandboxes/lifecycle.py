@@ -26,6 +26,7 @@ from sandyard.v1 import sandbox_pb2 as pb
 from sandyard.v1.process_pb2 import Command, ProcessResult
 from sandyard.v1.sandbox_pb2 import Ending, Sandbox
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
+from sandyard_server.exhaustion import expected
 from sandyard_server.providers import BackingGone, Launch, Placement
 from sandyard_server.providers.registry import Providers
 from sandyard_server.sandboxes import starts
@@ -294,9 +295,10 @@ def expiry() -> Ending:
     return Ending(reason=pb.END_REASON_EXPIRED, message="its lifetime was over")
 
 
-def failed_start(error: Exception) -> Ending:
+def failed_start(cause: Exception) -> Ending:
+    error = expected(cause)
     reason = pb.END_REASON_IMAGE_PULL_FAILED if isinstance(error, ImageError) else pb.END_REASON_START_FAILED
-    if not isinstance(error, SandyardError):
+    if error is None:
         return Ending(reason=reason, message="the server failed to start it; see the server's log")
     # A provider can name a more exact reason, such as `unschedulable`.
     if named := error.details.get("end_reason"):

@@ -4,9 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator
 
-import structlog
-
-from sandyard.errors import SandyardError
 from sandyard.v1 import sandbox_pb2 as pb
 from sandyard.v1.sandbox_pb2 import Ending
 from sandyard_server.sandboxes import records
@@ -15,9 +12,7 @@ from sandyard_server.sandboxes.roster import Entry
 from sandyard_server.sandboxes.service import Sandboxes
 from sandyard_server.sandboxes.starts import MAIN
 from sandyard_server.store import Store
-from sandyard_server.tasks import Tasks
-
-log = structlog.get_logger()
+from sandyard_server.tasks import Tasks, report
 
 TICK_SECONDS = 0.5
 _AT_ONCE = 32
@@ -89,8 +84,8 @@ class Reaper:
                     message = f"it was idle for {spec.idle_timeout.ToNanoseconds() / 1e9:g} seconds"
                     end = lifecycle.stop if spec.idle_action == pb.IDLE_ACTION_STOP else lifecycle.delete
                     await end(entry, Ending(reason=pb.END_REASON_IDLE, message=message))
-        except SandyardError as error:
-            log.warning("cannot end a sandbox yet", sandbox=entry.sandbox.id, error=error.message)
+        except Exception as error:
+            report(error, f"reap {entry.sandbox.id}")
             await asyncio.sleep(5)
         finally:
             self._working_on.discard(entry.sandbox.id)

@@ -12,7 +12,7 @@ from sandyard.v1 import sandbox_pb2 as pb
 from sandyard.v1.sandbox_pb2 import Ending
 from sandyard_server.sandboxes.roster import ENDED, Entry
 from sandyard_server.sandboxes.service import Sandboxes
-from sandyard_server.tasks import Tasks
+from sandyard_server.tasks import Tasks, report
 
 log = structlog.get_logger()
 
@@ -74,9 +74,7 @@ async def _attempt(job: Coroutine[Any, Any, object], turns: asyncio.Semaphore) -
     try:
         async with turns:
             await job
-    except SandyardError as error:
-        log.warning("a sandbox could not be reconciled yet", error=error.message)
-    except Exception:
-        log.exception("a sandbox could not be reconciled")
+    except Exception as error:
+        report(error, "reconcile")
     finally:
         job.close()
