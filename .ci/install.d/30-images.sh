@@ -1,1 +1,1 @@
-apt_install mmdebstrap busybox-static docker-registry
+apt_install mmdebstrap busybox-static docker-registry bubblewrap
