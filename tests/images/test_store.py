@@ -92,11 +92,11 @@ def test_an_image_in_use_stays_until_its_sandbox_and_snapshot_are_gone(admin, la
     box = admin.create(image="tiny:1")
     saved = box.snapshot(scope="filesystem")
     assert admin.images.remove("spare:1").removed_id == ""
-    for holder in (box, saved):
+    for holder, delete in ((box, box.delete), (saved, lambda: admin.snapshots.delete(saved.id))):
         with pytest.raises(sandyard.FailedPrecondition, match=f"in use by .*{holder.id}"):
             admin.images.remove("tiny:1")
         assert not admin.images.prune().removed_ids and admin.images.list()[0].in_use
-        holder.delete()
+        delete()
     assert not admin.images.prune(unused_for=3600).removed_ids
     removed = admin.images.remove(tiny().id[7:19])
     assert (removed.removed_id, removed.freed_bytes, layers_on_disk()) == (tiny().id, 1, [])
