@@ -59,7 +59,7 @@ class Tasks:
 
 
 def report(error: BaseException, work: str) -> str:
-    """Logs a failure that no caller will hear of, with a traceback only if it is a bug. Returns its text."""
+    """Logs a failure that no caller hears of, with a traceback only for a bug. Returns its text."""
     if known := expected(error):
         log.warning("work failed", task=work, error=known.message)
         return known.message
