@@ -25,6 +25,11 @@ def limited(host, make):
 def test_memory(limited):
     if box := limited("memory_limit", memory_mib=64):
         shell(box, "echo kept >/tmp/mark")
+        (file,) = shell(
+            box, "cd /sys/fs/cgroup; ls $PWD/memory.max $PWD/*/memory.limit_in_bytes; true"
+        ).split()
+        assert int(shell(box, ["cat", file])) == 64 << 20
+        assert b"Read-only" in box.exec(f"echo 1G >{file}").stderr
         assert box.exec(["python3", "-c", "b = b'x' * (200 << 20)"]).out_of_memory
         assert b"No space" in box.exec("head -c 100000000 /dev/zero >/dev/shm/big").stderr
         assert shell(box, "cat /tmp/mark") == "kept\n"

@@ -9,8 +9,10 @@ from sandyard.errors import FailedPrecondition, NotFound, SandyardError
 from sandyard.v1 import snapshot_service_pb2 as pb
 from sandyard.v1.sandbox_pb2 import Sandbox, SandboxSpec
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
+from sandyard.v1.workspace_pb2 import Mount, Workspace
 from sandyard_server import checks
 from sandyard_server.caller import Caller, Role
+from sandyard_server.providers.provider import WORKSPACE
 from sandyard_server.sandboxes.service import Sandboxes, not_running
 from sandyard_server.snapshots.contents import has_own_workspace
 from sandyard_server.snapshots.repeats import Repeats, check_same, fingerprint
@@ -154,7 +156,8 @@ def _spec_of_copies(source: Sandbox, request: pb.ForkSandboxRequest) -> SandboxS
 
 def _writable_mounts(spec: SandboxSpec) -> list[str]:
     paths = []
-    for path, mount in (("/workspace", spec.workspace), *((each.path, each) for each in spec.mounts)):
+    mounts: list[tuple[str, Workspace | Mount]] = [(WORKSPACE, spec.workspace)]
+    for path, mount in mounts + [(each.path, each) for each in spec.mounts]:
         source = mount.WhichOneof("source")
         by_default = source in ("name", "workspace", "volume")
         if source not in (None, "copy_of") and (

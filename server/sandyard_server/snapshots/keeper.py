@@ -39,7 +39,7 @@ class Keeper:
         """Clears away whatever the last server did not finish."""
         for saved in await self.select("state != ?", READY):
             self._condemned[saved.snapshot.id] = saved.snapshot
-        await self._store.write(lambda db: [tables.condemn(db, each) for each in self._condemned])
+        await self._store.write(lambda db: tables.condemn(db, *self._condemned))
         self._tasks.spawn(self._purge_all(), "purge snapshots")
         self._tasks.every(60, self._purge_all, "purge snapshots")
 

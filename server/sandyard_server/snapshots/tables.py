@@ -93,8 +93,9 @@ def finish(db: Database, snapshot: Snapshot, state: str) -> None:
     db.execute("UPDATE snapshots SET state = ?, size = ?, record = ? WHERE id = ?", values)
 
 
-def condemn(db: Database, snapshot_id: str) -> None:
-    db.execute("UPDATE snapshots SET state = ?, request_id = NULL WHERE id = ?", [DELETING, snapshot_id])
+def condemn(db: Database, *snapshot_ids: str) -> None:
+    for snapshot_id in snapshot_ids:
+        db.execute("UPDATE snapshots SET state = ?, request_id = NULL WHERE id = ?", [DELETING, snapshot_id])
 
 
 def remove(db: Database, snapshot_id: str) -> None:

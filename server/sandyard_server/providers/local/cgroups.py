@@ -49,8 +49,18 @@ class Cgroups:
             start_in=guests[0] if guests and self.version == 2 else "",
             join=[f"{folder}/tasks" for folder in guests if self.version == 1],
             workload=[f"{folder}/{members}" for folder in folders if folder not in guests],
+            shown=self._shown(sandbox_id),
             oom_events=self._file(sandbox_id, events) if "memory" in self.parents else "",
         )
+
+    def _shown(self, sandbox_id: str) -> list[tuple[str, str]]:
+        """Runtimes size their heaps and thread pools by what they find in /sys/fs/cgroup."""
+        if self.version == 1:
+            names = [name for name in self.parents if name != "freezer"]
+            return [(self._path(name, sandbox_id), f"cgroup/{name}") for name in names]
+        # /proc/self/cgroup says `/../ID.workload`, which some runtimes add to /sys/fs/cgroup.
+        folders = [self._path(name, sandbox_id) for name in self.parents][:1]
+        return [(folder, name) for folder in folders for name in ("cgroup", os.path.basename(folder))]
 
     def _settings(self, sandbox_id: str, limits: Limits) -> list[tuple[str, str, int]]:
         values: list[tuple[str, int, int]] = []
@@ -104,7 +114,10 @@ class Cgroups:
         try:
             deadline, pause = time.monotonic() + 30, 0.001
             # Version 1 can miss a process that forks meanwhile, so it is asked again.
-            while linux.write(f"{folder}/{control}", value) or reached not in linux.read(f"{folder}/{state}"):
+            while True:
+                linux.write(f"{folder}/{control}", value)
+                if reached in linux.read(f"{folder}/{state}"):
+                    break
                 if time.monotonic() > deadline:
                     raise ProviderError(
                         "the sandbox's processes did not pause in 30 s; one may wait on a mount"
@@ -149,7 +162,7 @@ def find_cgroups(name: str, below: str | None) -> Cgroups:
     own = _own_folders(below)
     if "memory" in own:
         wanted = [each for each in ("memory", "pids", "cpu", "cpuacct", "freezer") if each in own]
-        parents = {each: str(own[each] / name) for each in wanted if _make(own[each] / name)}
+        parents: dict[str, str] = {each: str(own[each] / name) for each in wanted if _make(own[each] / name)}
         if "cpu" in parents and not Path(parents["cpu"], "cpu.cfs_quota_us").exists():
             del parents["cpu"]
         return Cgroups(1, parents)

@@ -123,7 +123,7 @@ class LauncherClient:
                 raise _failure(greeting)
             if unshare:
                 await self._identity.map_ids(self._process.pid)
-            control.send(marshal.dumps(self._setup))
+            control.send(marshal.dumps(dict[str, Any](self._setup)))
         except BaseException:
             control.close()
             raise

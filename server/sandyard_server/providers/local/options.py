@@ -11,4 +11,4 @@ class LocalOptions(Section):
     cgroup: str | None = Field(default=None, pattern=r"^(/[^/.\x00\n][^/\x00\n]*)*/?$", min_length=1)
     #: Makes fsync work outside /workspace too. Each stop and delete then syncs the host's whole file system.
     durable_root: bool = False
-    images: ImageSettings = ImageSettings()
+    images: ImageSettings = ImageSettings.model_validate({})

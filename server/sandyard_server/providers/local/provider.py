@@ -171,7 +171,8 @@ class LocalProvider(Provider):
 
     async def _to_the_end(self, key: str, work: Coroutine[Any, Any, T]) -> T:
         """Lets `work` outlive a cancelled caller, so that the clean-up that follows can wait for it."""
-        task = self._unfinished[key] = self.context.tasks.spawn(work, f"local {key}")
+        task = self.context.tasks.spawn(work, f"local {key}")
+        self._unfinished[key] = task
         task.add_done_callback(lambda _: self._unfinished.pop(key, None))
         return await wait_for_result(task)
 

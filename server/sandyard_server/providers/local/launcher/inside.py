@@ -69,6 +69,7 @@ def _build_root(plan: Plan, handles: Handles) -> None:
         os.open(f"{plan['data']}/{name}", _FOLDER) for name in ("upper", "work", "workspace")
     )
     seed = os.open(plan["seed"], _FOLDER) if plan["seed"] else None
+    cgroups = [(os.open(folder, os.O_PATH), name) for folder, name in plan["cgroups"]["shown"]]
     stage = os.open("stage", os.O_PATH)
     users.become_root()
 
@@ -86,7 +87,7 @@ def _build_root(plan: Plan, handles: Handles) -> None:
     if plan["read_only"]:
         linux.mount("tmp", "tmp", flags=linux.BIND)
     _tune_kernel()
-    rootfs.mount_kernel_folders(plan)
+    rootfs.mount_kernel_folders(plan, cgroups)
 
     if handles.copies and any(tree["requested"] for tree in plan["trees"]):
         os.write(handles.gate, b"%d %d" % owner)

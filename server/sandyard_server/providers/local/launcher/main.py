@@ -61,7 +61,7 @@ def main() -> None:
         os.set_inheritable(reply, False)
         job, arguments = marshal.loads(os.pread(request, os.fstat(request).st_size, 0))
         os.close(request)
-        _serve(jobs[job], arguments, reply, launch=job == "launch")
+        _serve(job, jobs[job], arguments, reply)
         os.close(reply)
 
 
@@ -80,17 +80,24 @@ def _prepare_process() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
 
-def _serve(job: Callable[..., object], arguments: tuple[Any, ...], reply: int, *, launch: bool) -> None:
-    try:
-        # A caller's mount may hang, and so gets a process of its own, like every other slow job.
-        if launch and not any(tree["requested"] for tree in arguments[0]["trees"]):
+def _serve(name: str, job: Callable[..., Any], arguments: tuple[Any, ...], reply: int) -> None:
+    """A job that may be slow, or hang on a caller's mount, gets a process of its own."""
+
+    def work() -> None:
+        if name == "launch":
             job(*arguments, reply)
+        else:
+            _send(reply, OK + marshal.dumps(job(*arguments)))
+
+    try:
+        if name == "launch" and not any(tree["requested"] for tree in arguments[0]["trees"]):
+            work()
+        elif name == "remove" and _removed_quickly(*arguments):
+            _send(reply, OK + marshal.dumps(None))
         elif linux.clone(0) == 0:
             os.dup2(2, 0)
             linux.die_with_parent()
-            if launch:
-                _finish(reply, lambda: job(*arguments, reply))
-            _finish(reply, lambda: _send(reply, OK + marshal.dumps(job(*arguments))))  # type: ignore[arg-type]
+            _finish(reply, work)
     except Exception as error:
         _send(reply, _describe(error))
 
@@ -110,6 +117,19 @@ def _remove(cgroups: list[str], paths: list[str]) -> None:
         linux.remove_cgroup(cgroup)
     for path in paths:
         trees.remove(path)
+
+
+def _removed_quickly(cgroups: list[str], paths: list[str]) -> bool:
+    """For most sandboxes a fork would cost more than the removal does."""
+    try:
+        for cgroup in cgroups:
+            with suppress(FileNotFoundError):
+                os.rmdir(cgroup)
+        for path in paths:
+            trees.remove(path, only_if_quick=True)
+    except OSError:
+        return False
+    return True
 
 
 def _send(reply: int, data: bytes) -> None:

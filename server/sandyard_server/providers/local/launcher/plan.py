@@ -49,6 +49,8 @@ class Cgroups(TypedDict):
     #: What the guest writes to, to put a command into the workload's cgroups.
     workload: list[str]
     oom_events: str
+    #: The workload's folders, and where each shows below /sys/fs.
+    shown: list[tuple[str, str]]
 
 
 class Plan(TypedDict):

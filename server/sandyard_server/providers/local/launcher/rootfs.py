@@ -39,13 +39,17 @@ def mount_overlay(plan: Plan, layers: list[int], upper: int, work: int, target: 
     linux.mount("overlay", str(target), "overlay", NODEV, options + (",volatile" if plan["volatile"] else ""))
 
 
-def mount_kernel_folders(plan: Plan) -> None:
+def mount_kernel_folders(plan: Plan, cgroups: list[tuple[int, str]]) -> None:
     """Fills /proc, /sys, /dev and /run/sandyard below the working folder, which are never links."""
     inert = NOSUID | NODEV | NOEXEC
     linux.mount("proc", "proc", "proc", inert)
     # A host that hides part of its own /sys, as a container does, allows no new one.
-    with suppress(PermissionError):
+    try:
         linux.mount("sysfs", "sys", "sysfs", inert | RDONLY)
+    except PermissionError:
+        hide("sys")
+    else:
+        _show_cgroups(cgroups)
 
     linux.mount("tmpfs", "dev", "tmpfs", NOSUID | NOEXEC, "mode=755,size=64k,nr_inodes=256")
     for name in _DEVICES:
@@ -71,6 +75,17 @@ def mount_kernel_folders(plan: Plan) -> None:
                 hide(path)
             else:
                 linux.mount("dev/null", path, flags=BIND)
+
+
+def _show_cgroups(folders: list[tuple[int, str]]) -> None:
+    if folders:
+        linux.mount("tmpfs", "sys/fs", "tmpfs", NOSUID | NODEV | NOEXEC, "mode=755")
+        os.mkdir("sys/fs/cgroup")
+        for folder, name in folders:
+            if name != "cgroup":
+                os.mkdir(f"sys/fs/{name}")
+            linux.mount(f"/proc/self/fd/{folder}", f"sys/fs/{name}", flags=BIND)
+        linux.restrict(linux.AT_CWD, RDONLY, "sys/fs")
 
 
 def hide(folder: str) -> None:

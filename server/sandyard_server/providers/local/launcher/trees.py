@@ -15,16 +15,21 @@ _OVERLAY, _OPAQUE = "user.overlay.", "user.overlay.opaque"
 # The overlay's other marks describe the mount that wrote them.
 _KEPT_ATTRIBUTES = (_OPAQUE, "user.overlay.overlay.", "system.posix_acl_", "security.capability")
 _MAX_REPORTED = 1000
+_QUICK_ENTRIES, _QUICK_BYTES = 32, 64 << 10
 
 
-def remove(path: str) -> None:
-    """Works at any depth with one open folder. What does not exist is removed already."""
+def remove(path: str, *, only_if_quick: bool = False) -> None:
+    """Works at any depth with one open folder. What does not exist is removed already.
+
+    With `only_if_quick` it raises BlockingIOError, part of the way through, at a tree that is not tiny.
+    """
     try:
         folder = os.open(os.path.dirname(path), _FOLDER)
     except FileNotFoundError:
         return
     here = os.fstat(folder)
     names = [os.path.basename(path)]
+    steps = 0
     above: list[tuple[os.stat_result, list[str]]] = []
     try:
         while names or above:
@@ -36,6 +41,10 @@ def remove(path: str) -> None:
                 os.rmdir(names.pop(), dir_fd=folder)
                 continue
             try:
+                if only_if_quick:
+                    steps += 1
+                    if steps > _QUICK_ENTRIES or os.lstat(names[-1], dir_fd=folder).st_size > _QUICK_BYTES:
+                        raise BlockingIOError
                 os.unlink(names[-1], dir_fd=folder)
             except FileNotFoundError:
                 pass
