@@ -80,6 +80,6 @@ def test_a_restored_workspace_belongs_to_the_new_sandboxs_user(create, take):
     shell(box, "mkdir mine; touch mine/file")
     shell(box, "touch theirs; chown 77:78 theirs", user="root")
     saved = take(box, scope="workspace")
-    listing = "id -u; stat -c %u . mine/file theirs"
+    listing = "id -u; find . mine/file theirs -maxdepth 0 -printf '%U\\n'"
     assert shell(create(snapshot=saved.id), listing).split() == ["1234", "1234", "1234", "77"]
     assert shell(create(snapshot=saved.id, user="4321"), listing).split() == ["4321", "4321", "4321", "77"]

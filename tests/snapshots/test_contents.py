@@ -87,12 +87,18 @@ def test_what_is_skipped_is_reported(box, scope):
 
 
 @pytest.mark.parametrize("scope", SCOPES)
-def test_mounts_and_ephemeral_entries_stay_out(create, scope):
-    box = create(mounts=[{"path": "data", "workspace": f"mounted-{scope}"}])
-    shell(box, "echo mounted >data/file; echo kept >file; mkdir real; ln -s real alias")
-    entries = [{"path": path, "text": "token", "ephemeral": True} for path in ("token", "alias/token")]
-    box.apply_manifest({"entries": entries})
-    assert shell(box, "cat token real/token") == "tokentoken"
+def test_mounts_secrets_and_ephemeral_entries_stay_out(yard, create, scope):
+    yard.secrets.put("UNSAVED", "a secret value")
+    with yard.create() as first:
+        shell(first, "echo kept >file; mkdir real; ln -s real alias")
+        linked = first.snapshot()
+    box = create(
+        snapshot=linked.id,
+        mounts=[{"path": "data", "workspace": f"mounted-{scope}"}],
+        secrets=[{"name": "UNSAVED", "file": "/workspace/alias/key"}],
+    )
+    box.apply_manifest({"entries": [{"path": "token", "text": "token", "ephemeral": True}]})
+    shell(box, "echo mounted >data/file; test -s token && test -s real/key")
     restored = create(snapshot=box.snapshot(scope=scope).id)
     assert shell(restored, "find . -type f") == "./file\n"
 

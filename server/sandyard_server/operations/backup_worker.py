@@ -97,7 +97,8 @@ def _unpack(order: dict[str, Any]) -> None:
     except BaseException:
         trees.remove(order["folder"])
         raise
-    os.sync()
+    os.chdir(order["folder"])
+    (linux.sync_file_system if sys.platform == "linux" else os.sync)()
 
 
 def _main() -> None:

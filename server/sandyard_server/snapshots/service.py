@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-from sandyard.errors import FailedPrecondition, NotFound, Unsupported
+from sandyard.errors import Aborted, FailedPrecondition, NotFound, Unsupported
 from sandyard.v1 import snapshot_service_pb2 as pb
 from sandyard.v1.provider_pb2 import CAPABILITY_FILESYSTEM_SNAPSHOTS, CAPABILITY_WORKSPACE_SNAPSHOTS
 from sandyard.v1.sandbox_pb2 import Sandbox, SandboxSpec
@@ -67,6 +67,7 @@ class Snapshots:
         _name(snapshot, sandbox.tenant)
         defaults = SandboxSpec(image=spec.image, user=spec.user, cwd=spec.cwd, env=spec.env)
         async with self.keeper.making(Saved(snapshot, defaults, fingerprint=mark), request_id, state) as room:
+            unsaved = set(live.unsaved_paths)
             if snapshot.scope == SNAPSHOT_SCOPE_WORKSPACE:
                 async with self.keeper.archives.write(snapshot, room) as draft:
                     await contents.save_workspace(live, snapshot, draft, self.keeper.settings.limits)
@@ -76,6 +77,10 @@ class Snapshots:
                 skipped += await provider.snapshot(sandbox, snapshot.id, await contents.left_out(live))
                 snapshot.skipped.extend(skipped[: contents.MAX_REPORTED])
                 snapshot.skipped_count = len(skipped)
+            if not live.unsaved_paths <= unsaved:
+                raise Aborted(
+                    "a manifest was applied meanwhile, whose ephemeral entries must stay out; try again"
+                )
         return snapshot
 
     async def get(self, caller: Caller, snapshot_id: str) -> Snapshot:

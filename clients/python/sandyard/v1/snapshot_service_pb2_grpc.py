@@ -87,6 +87,7 @@ class SnapshotServiceServicer:
         is whole and on disk; after a failure or a crash there is none. A repeat with the same `request_id`
         returns the same snapshot. The sandbox must be running. FAILED_PRECONDITION also means that its
         provider lacks the scope, and RESOURCE_EXHAUSTED that the disk or the tenant's allowance is full.
+        ABORTED means that a manifest was applied meanwhile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

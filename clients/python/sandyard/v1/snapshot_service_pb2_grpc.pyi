@@ -42,6 +42,7 @@ class SnapshotServiceStub:
     is whole and on disk; after a failure or a crash there is none. A repeat with the same `request_id`
     returns the same snapshot. The sandbox must be running. FAILED_PRECONDITION also means that its
     provider lacks the scope, and RESOURCE_EXHAUSTED that the disk or the tenant's allowance is full.
+    ABORTED means that a manifest was applied meanwhile.
     """
     GetSnapshot: _grpc.UnaryUnaryMultiCallable[_snapshot_service_pb2.GetSnapshotRequest, _snapshot_service_pb2.GetSnapshotResponse]
     """Returns a snapshot."""
@@ -80,6 +81,7 @@ class SnapshotServiceAsyncStub(SnapshotServiceStub):
     is whole and on disk; after a failure or a crash there is none. A repeat with the same `request_id`
     returns the same snapshot. The sandbox must be running. FAILED_PRECONDITION also means that its
     provider lacks the scope, and RESOURCE_EXHAUSTED that the disk or the tenant's allowance is full.
+    ABORTED means that a manifest was applied meanwhile.
     """
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_snapshot_service_pb2.GetSnapshotRequest, _snapshot_service_pb2.GetSnapshotResponse]  # type: ignore[assignment]
     """Returns a snapshot."""
@@ -121,6 +123,7 @@ class SnapshotServiceServicer(metaclass=_abc_1.ABCMeta):
         is whole and on disk; after a failure or a crash there is none. A repeat with the same `request_id`
         returns the same snapshot. The sandbox must be running. FAILED_PRECONDITION also means that its
         provider lacks the scope, and RESOURCE_EXHAUSTED that the disk or the tenant's allowance is full.
+        ABORTED means that a manifest was applied meanwhile.
         """
 
     @_abc_1.abstractmethod
