@@ -39,8 +39,6 @@ class StandIn:
         self.calls = []
         self.has_file_api = True
         self.knows_network = True
-        #: After this, exec fails and the command keeps running.
-        self.exec_wait = 780
         self._boxes = {}
         self._faults = []
 
@@ -73,7 +71,6 @@ class StandIn:
         self._faults.clear()
         self.calls.clear()
         self.has_file_api = self.knows_network = True
-        self.exec_wait = 780
 
     def destroy(self, instance_id):
         del self.instances[instance_id]
@@ -161,11 +158,8 @@ class StandIn:
         if instance["status"] != "running" or "\0" in command or request.get("user", "root") != "root":
             return error(400, "invalid_request", "the instance is not running, or the request is bad")
         try:
-            if self.exec_wait < 780:
-                result = box.spawn(command).wait(self.exec_wait)
-            else:
-                result = box.exec(command)
-        except (sandyard.SandyardError, TimeoutError):
+            result = box.exec(command)
+        except sandyard.SandyardError:
             return error(502, "provisioning_failed")
         reply = {"exit_code": result.exit_code, "truncated": False}
         for name, data in (("stdout", result.stdout), ("stderr", result.stderr)):

@@ -146,7 +146,8 @@ def test_a_full_disk_is_named_and_the_space_comes_back(tmp_path, mock):
     require_root()
     content = images.tar(images.file("zeros", bytes(16 << 20)))
     (layer := tmp_path / images.digest_of(content)[7:]).write_bytes(content)
-    mount = 'd=$SANDYARD_STATE_DIR/providers/local/images; (umask 77; mkdir -p $d); mount -t tmpfs -o size=8m x $d; exec "$@"'
+    mount = "d=$SANDYARD_STATE_DIR/providers/local/images; (umask 77; mkdir -p $d); "
+    mount += 'mount -t tmpfs -o size=8m x $d; exec "$@"'
     config = {"providers": {"local": {"images": {"registries": {mock.address: {"plain_http": True}}}}}}
     with Server(config, prefix=["unshare", "--mount", "sh", "-ec", mount, "sh"]) as server:
         yard, large = server.client(), images.make("large:1", [layer])

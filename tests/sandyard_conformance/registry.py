@@ -9,7 +9,7 @@ from sandyard_conformance import images
 
 
 class MockRegistry:
-    """A context manager. `intercept(request)` may wait, or return a status, headers and body to answer with."""
+    """A context manager. `intercept(request)` may wait, or return a status, headers and body to send."""
 
     def __init__(self, tls=None):
         #: What it serves, by path: a media type and bytes.

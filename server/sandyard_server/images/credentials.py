@@ -41,7 +41,7 @@ class _Entry(Document):
 
 
 class _Config(Document):
-    auths: dict[str, _Entry] = {}
+    auths: dict[str, _Entry] = Field({})
     helpers: dict[str, str] = Field({}, alias="credHelpers")
     store: str = Field("", alias="credsStore")
 

@@ -177,7 +177,7 @@ class Repository:
             )
         if status in (401, 403):
             return ImageError(
-                f"it does not exist, or {self._registry} wants credentials and the server has none ({complaint})"
+                f"it is missing, or {self._registry} wants credentials and the server has none ({complaint})"
             )
         kind = Unavailable if status == 429 or status >= 500 else ImageError
         return kind(f"{self._registry} answered {complaint}")

@@ -190,9 +190,9 @@ class ImageStore:
 
         seconds = self.settings.pull_timeout_seconds
         try:
-            async with asyncio.timeout(seconds), self._pull_slots:
-                async with aclosing(Repository(reference, self.settings)) as repository:
-                    return (await self._installer.install([await repository.resolve()], progress))[0]
+            repository = Repository(reference, self.settings)
+            async with asyncio.timeout(seconds), self._pull_slots, aclosing(repository):
+                return (await self._installer.install([await repository.resolve()], progress))[0]
         except TimeoutError:
             raise Unavailable(f"it took longer than the server's limit of {seconds:g} seconds") from None
 

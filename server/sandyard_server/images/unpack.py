@@ -80,7 +80,7 @@ class _Hashing(io.RawIOBase):
 class _Forward:
     """Lets tarfile treat a pipe as a file. Its own stream mode copies every byte several times."""
 
-    def __init__(self, source: io.BufferedReader) -> None:
+    def __init__(self, source: IO[bytes]) -> None:
         self._source = source
         self._position = 0
 
@@ -128,7 +128,7 @@ class _Unpacker:
         self.opaque: set[str] = set()
         self.size = 0
 
-    def unpack(self, source: io.BufferedReader) -> None:
+    def unpack(self, source: IO[bytes]) -> None:
         stream = cast(IO[bytes], _Forward(source))
         with tarfile.TarFile(fileobj=stream, tarinfo=StrictMember, encoding="utf-8") as archive:
             for count, member in enumerate(iter(archive.next, None)):
@@ -319,7 +319,7 @@ def _unpack(limit: int) -> dict[str, Any]:
     plain = _Hashing(decompressed(io.BufferedReader(packed, _CHUNK)), limit)
     content = io.BufferedReader(plain, _CHUNK)
     if content.peek(1):
-        unpacker.unpack(content)
+        unpacker.unpack(cast(IO[bytes], content))
     return {
         "diff_id": plain.finish(),
         "digest": packed.finish(),

@@ -119,7 +119,7 @@ class Api:
         repeatable: bool = True,
         seconds: float = _CALL_SECONDS,
     ) -> M:
-        """Calls the hosting API. A call that is not `repeatable` is sent again only if it surely did nothing."""
+        """Calls the hosting API. Unless `repeatable`, it is sent again only if it surely did nothing."""
         request = self._http.build_request(
             method,
             f"{self.options.api_url}/v1/instances{path}",

@@ -1,7 +1,7 @@
 """Commands, on top of an exec that has no id, folder, environment or input, and a limited wait.
 
 Each runs detached, with a folder in the instance for its output and exit code. Making that folder claims
-the id, so a command never runs twice; and since the server only looks into it, a command can run for any time.
+the id, so a command never runs twice; and since the server only looks into it, it has no time limit.
 """
 
 import time
@@ -52,7 +52,9 @@ cause=missing
 try() { if [ -f "$1" ] && [ -x "$1" ]; then cause=; elif [ -e "$1" ]; then cause=denied; fi; }
 case $program in
   */*) try "$program";;
-  *) while [ "$rest" ] && [ "$cause" ]; do folder=${rest%%:*} rest=${rest#*:}; try "${folder:-.}/$program"; done;;
+  *) while [ "$rest" ] && [ "$cause" ]; do
+       folder=${rest%%:*} rest=${rest#*:}; try "${folder:-.}/$program"
+     done;;
 esac
 [ "$cause" ] && finish $cause 0
 (exec env -- "$@" <"$d/0" >>"$d/1" 2>>"$d/2")
@@ -164,8 +166,10 @@ def _launch(folder: str, start: Start) -> str:
 d={quote(folder)}
 mkdir -p {PROCESSES} && cd {PROCESSES} || exit
 if mkdir "$d" 2>/dev/null; then
-  {{ echo {start.fingerprint.hex()} >"$d/fingerprint" && date +%s%N >"$d/start" && true >"$d/1" && true >"$d/2" &&
-    {print_bytes(line)} | base64 -w0 >"$d/line" && {print_bytes(start.stdin)} >"$d/0"; }} || {{ rm -rf "$d"; exit 1; }}
+  {{ echo {start.fingerprint.hex()} >"$d/fingerprint" && date +%s%N >"$d/start" &&
+    true >"$d/1" && true >"$d/2" &&
+    {print_bytes(line)} | base64 -w0 >"$d/line" && {print_bytes(start.stdin)} >"$d/0"
+  }} || {{ rm -rf "$d"; exit 1; }}
   setsid /bin/sh -c {quote(_RUNNER)} sandyard {" ".join(map(quote, arguments))} </dev/null >/dev/null 2>&1 &
   echo $! >"$d/pid"
   {_FORGET}

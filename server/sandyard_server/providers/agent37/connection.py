@@ -100,7 +100,8 @@ class Agent37Connection(Connection):
             [ -e "$t" ] && [ ! -f "$t" ] && fail 'Invalid argument'
             [ -e "${{t%/*}}/" ] || [ ! -e "${{t%/*}}" ] || fail 'Not a directory'
             mkdir -p "${{t%/*}}/" || exit
-            if [ -e "$t" ]; then cp -p {"" if append else "--attributes-only"} "$t" {draft}; else touch {draft}; fi &&
+            if [ -e "$t" ]; then cp -p {"" if append else "--attributes-only"} "$t" {draft}
+            else touch {draft}; fi &&
             dd if={upload} of={draft} bs=1M oflag=append conv=notrunc status=none && touch {draft} &&
             {_apply(attributes, draft)} && mv -fT {draft} "$t" &&
             find -H "$p" -maxdepth 0 {_DESCRIBE} | base64 -w0"""

@@ -185,7 +185,9 @@ class Agent37Provider(Provider):
         for line in (await self._logs(instance_id)).logs.splitlines()[-_LOG_LINES:]:
             launch.report(f"instance: {self._api.quote(line)}")
         script = f"""{guard}
-            for tool in {_TOOLS}; do command -v $tool >/dev/null || {{ echo "it has no $tool" >&2; exit 1; }}; done
+            for tool in {_TOOLS}; do
+              command -v $tool >/dev/null || {{ echo "it has no $tool" >&2; exit 1; }}
+            done
             find / -maxdepth 0 -printf '' && rm -rf {PROCESSES} {TRANSFERS} && umask 022 &&
             mkdir -p {PROCESSES} {TRANSFERS} {WORKSPACE} {quote(launch.sandbox.spec.cwd or WORKSPACE)} &&
             chmod 1777 {TRANSFERS} && mkdir -p -m 1777 /tmp && echo "=$PATH" """
