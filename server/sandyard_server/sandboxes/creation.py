@@ -14,8 +14,9 @@ from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
 from sandyard_server import checks
 from sandyard_server.caller import Caller
 from sandyard_server.sandboxes import records
+from sandyard_server.sandboxes.endings import failed_start
 from sandyard_server.sandboxes.features import Feature
-from sandyard_server.sandboxes.lifecycle import Lifecycle, failed_start
+from sandyard_server.sandboxes.lifecycle import Lifecycle
 from sandyard_server.sandboxes.profiles import Profiles
 from sandyard_server.sandboxes.roster import Entry, Roster
 from sandyard_server.sandboxes.selection import LIMIT_CAPABILITIES, Selector

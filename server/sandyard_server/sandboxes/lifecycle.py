@@ -3,47 +3,34 @@
 Intent is stored before a provider acts, so `settle` can finish whatever a killed server left half done.
 """
 
-import asyncio
 import contextlib
 import hmac
-import signal
 import time
 from collections.abc import Sequence
 from functools import partial
 
-import structlog
-
 from sandyard.errors import (
-    FailedPrecondition,
-    ImageError,
-    NotFound,
     ProviderError,
     SandyardError,
     Unavailable,
     Unsupported,
 )
 from sandyard.v1 import sandbox_pb2 as pb
-from sandyard.v1.process_pb2 import Command, ProcessResult
 from sandyard.v1.sandbox_pb2 import Ending, Sandbox
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
-from sandyard_server.exhaustion import expected
 from sandyard_server.providers import BackingGone, Launch, Placement
 from sandyard_server.providers.registry import Providers
-from sandyard_server.sandboxes import starts
-from sandyard_server.sandboxes.capture import capture
+from sandyard_server.sandboxes.endings import describe_result, expiry, failed_start  # noqa: F401
 from sandyard_server.sandboxes.features import Feature, Live
 from sandyard_server.sandboxes.logs import Logs
+from sandyard_server.sandboxes.main_command import MainCommands
 from sandyard_server.sandboxes.roster import Entry, Roster
 from sandyard_server.store import Store
 from sandyard_server.tasks import Tasks
 
-log = structlog.get_logger()
-
 DEFAULT_GRACE = 2.0
 #: A sandbox ends itself this long after its lifetime, should the server not be there to do it.
 _DEADLINE_SLACK = 30
-#: How long a sandbox that does not answer can hold up its own stop or delete, per step.
-_PATIENCE = 5
 _ORDERLY = (pb.END_REASON_STOPPED, pb.END_REASON_IDLE, pb.END_REASON_MAIN_ENDED)
 
 
@@ -62,7 +49,7 @@ class Lifecycle:
         self._features = features
         self._logs = logs
         self._store = store
-        self._tasks = tasks
+        self._main = MainCommands(store, logs, tasks, self.on_ended)
 
     async def place(self, entry: Entry) -> Live:
         """Has the provider create a recorded sandbox, or start a stopped one."""
@@ -90,8 +77,7 @@ class Lifecycle:
         live.sandbox = entry.sandbox
         for feature in self._features:
             await feature.started(live, request)
-        if _has_main(entry.sandbox):
-            await _start_main(live)
+        await self._main.start(live)
         sandbox = entry.draft()
         sandbox.state = pb.SANDBOX_STATE_RUNNING
         now = time.time_ns()
@@ -101,7 +87,7 @@ class Lifecycle:
         await set_deadline(live, sandbox.expire_time.seconds)
         entry.active_at = time.time()
         await self._roster.commit(entry, sandbox)
-        self._follow_main(entry, live)
+        self._main.follow(entry, live)
 
     async def start(self, entry: Entry) -> None:
         sandbox = entry.draft()
@@ -136,7 +122,7 @@ class Lifecycle:
                 await live.connection.close()
                 raise
             entry.live = live
-            self._follow_main(entry, live)
+            self._main.follow(entry, live)
         return entry.live
 
     async def stop(self, entry: Entry, ending: Ending, grace: float = DEFAULT_GRACE) -> None:
@@ -144,7 +130,7 @@ class Lifecycle:
         if entry.state != pb.SANDBOX_STATE_STOPPING:
             orderly = ending.reason in _ORDERLY
             await self._leave(entry, pb.SANDBOX_STATE_STOPPING, ending, ask_features=orderly)
-            await self._end_main(entry, grace if orderly else 0)
+            await self._main.end(entry, grace if orderly else 0)
         await self._disconnect(entry)
         with contextlib.suppress(Unsupported):
             await self._providers[entry.sandbox.provider].stop(entry.sandbox)
@@ -165,7 +151,7 @@ class Lifecycle:
                 entry.request_id = ""
             asked = ending.reason == pb.END_REASON_DELETED and not force
             await self._leave(entry, pb.SANDBOX_STATE_DELETING, ending, ask_features=asked)
-            await self._end_main(entry, 0)
+            await self._main.end(entry, 0)
         await self._disconnect(entry)
         if entry.sandbox.provider in self._providers or not force:
             await self._providers[entry.sandbox.provider].delete(entry.sandbox.id)
@@ -251,88 +237,6 @@ class Lifecycle:
         if live:
             await live.connection.close()
 
-    def _follow_main(self, entry: Entry, live: Live) -> None:
-        if _has_main(entry.sandbox):
-            entry.main = self._tasks.spawn(self._await_main(live), f"main of {entry.sandbox.id}")
-
-    async def _await_main(self, live: Live) -> None:
-        sandbox = live.sandbox
-        while True:
-            try:
-                result = await capture(self._store, self._logs, live, starts.MAIN)
-                break
-            except NotFound:
-                result = ProcessResult(lost=ProcessResult.Lost(message="the sandbox no longer knows it"))
-                break
-            except SandyardError as error:
-                if live.sandbox.state != pb.SANDBOX_STATE_RUNNING:
-                    return
-                log.debug("main command's stream broke", sandbox=sandbox.id, error=error.message)
-                await asyncio.sleep(1)
-        message = f"its main command {describe_result(result)}"
-        ending = Ending(reason=pb.END_REASON_MAIN_ENDED, message=message, main_result=result)
-        self._tasks.spawn(self.on_ended(sandbox.id, sandbox.generation, ending), f"stop {sandbox.id}")
-
-    async def _end_main(self, entry: Entry, grace: float) -> None:
-        """Gives the main command its chance to exit, and the log its last output."""
-        steps = [(signal.SIGTERM, grace)] if grace else []
-        for number, seconds in [*steps, (signal.SIGKILL, _PATIENCE)]:
-            if entry.live is None or entry.main is None or entry.main.done():
-                return
-            try:
-                async with asyncio.timeout(_PATIENCE):
-                    await entry.live.connection.signal(starts.MAIN, number)
-            except (SandyardError, TimeoutError):
-                return
-            await asyncio.wait([entry.main], timeout=seconds)
-
 
 async def set_deadline(live: Live, expires_at: float) -> None:
     await live.connection.set_deadline(max(expires_at - time.time(), 0) + _DEADLINE_SLACK)
-
-
-def expiry() -> Ending:
-    return Ending(reason=pb.END_REASON_EXPIRED, message="its lifetime was over")
-
-
-def failed_start(cause: Exception) -> Ending:
-    error = expected(cause)
-    reason = pb.END_REASON_IMAGE_PULL_FAILED if isinstance(error, ImageError) else pb.END_REASON_START_FAILED
-    if error is None:
-        return Ending(reason=reason, message="the server failed to start it; see the server's log")
-    # A provider can name a more exact reason, such as `unschedulable`.
-    if named := error.details.get("end_reason"):
-        reason = pb.EndReason.Value(f"END_REASON_{named.upper()}")
-    return Ending(reason=reason, message=error.message[:2048])
-
-
-def describe_result(result: ProcessResult) -> str:
-    if result.timed_out:
-        return "timed out"
-    if result.out_of_memory:
-        return "ran out of memory"
-    match result.WhichOneof("outcome"):
-        case "exited":
-            return f"exited with code {result.exited.code}"
-        case "signalled":
-            return f"was ended by signal {result.signalled.signal}"
-        case "failed_to_start":
-            return f"could not start: {result.failed_to_start.message}"
-    return f"was lost: {result.lost.message}"
-
-
-def _has_main(sandbox: Sandbox) -> bool:
-    return sandbox.spec.HasField("main") or sandbox.spec.use_entrypoint
-
-
-async def _start_main(live: Live) -> None:
-    spec, image = live.sandbox.spec, live.sandbox.image_config
-    command = Command()
-    command.CopyFrom(spec.main)
-    if spec.use_entrypoint:
-        command.argv[:] = [*image.entrypoint, *(spec.main.argv or image.cmd)]
-        if not command.argv:
-            raise FailedPrecondition("spec.use_entrypoint: the image has neither ENTRYPOINT nor CMD")
-    events = await starts.start_in_background(live, starts.plan(live, starts.MAIN, command))
-    if events[-1].result.HasField("failed_to_start"):
-        raise FailedPrecondition(f"the main command {describe_result(events[-1].result)}")

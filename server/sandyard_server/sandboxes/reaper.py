@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sandyard.v1 import sandbox_pb2 as pb
 from sandyard.v1.sandbox_pb2 import Ending
 from sandyard_server.sandboxes import records
-from sandyard_server.sandboxes.lifecycle import expiry
+from sandyard_server.sandboxes.endings import expiry
 from sandyard_server.sandboxes.roster import Entry
 from sandyard_server.sandboxes.service import Sandboxes
 from sandyard_server.sandboxes.starts import MAIN
