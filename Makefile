@@ -10,6 +10,7 @@ PYTEST_FLAGS ?= -n 3 --dist loadgroup
 # The type stub generator also writes empty files for protos that hold no service.
 generate-python = buf generate --output $(1) && \
   find $(1)/clients/python -name '*_pb2_grpc.pyi' ! -name '*_service_pb2_grpc.pyi' -delete
+api-reference = buf build -o - | python scripts/generate_api_reference.py
 
 .PHONY: setup demo test lint lint-python lint-protos format generate pin clean
 .DEFAULT_GOAL := setup
@@ -44,6 +45,7 @@ lint-protos: setup
 	rm -rf build/stubs
 	$(call generate-python,build/stubs)
 	diff -r -x __pycache__ -x __init__.py build/stubs/clients/python/sandyard/v1 clients/python/sandyard/v1
+	$(api-reference) | diff docs/api.md -
 
 format: setup
 	ruff check --fix-only --quiet .
@@ -52,6 +54,7 @@ format: setup
 
 generate: setup
 	$(call generate-python,.)
+	$(api-reference) >docs/api.md
 
 pin: | $(BIN)/uv
 	uv pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 \
