@@ -9,7 +9,9 @@ import ctypes
 import functools
 import json
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -72,8 +74,11 @@ class Dockerd:
         self.close()
 
     def _set_up(self):
-        hide = 'cd "$2"; mount -t tmpfs none "$1"; mkdir -p "$2"; mount --no-canonicalize --bind . "$2"; '
-        return f"ip link set lo up; {hide if self.remote else ''}echo ready; exec cat"
+        # The folder becomes a shared mount, as / is under systemd. Otherwise dockerd binds its data root
+        # over itself at each start, which hides any mount that it leaked, and leaves that busy for good.
+        hide = 'mount -t tmpfs none "$1"; mkdir -p "$2"; ' if self.remote else ""
+        share = 'mount --no-canonicalize --bind . "$2"; mount --make-shared "$2"'
+        return f'ip link set lo up; cd "$2"; {hide}{share}; cd /; echo ready; exec cat'
 
     @property
     def enter(self):
@@ -144,14 +149,23 @@ class Dockerd:
             listener.close()
         self.api.close()
         self._holder.communicate()
+        self._end_strays()
         mounts = [line.split()[1] for line in Path("/proc/mounts").read_text().splitlines()]
-        for mount in sorted((m for m in mounts if m.startswith(f"{self.root}/")), reverse=True):
+        for mount in sorted((m for m in mounts if f"{m}/".startswith(f"{self.root}/")), reverse=True):
             subprocess.run(["umount", "--lazy", mount], check=False)
         shutil.rmtree(self.root, ignore_errors=True)
         for group in [CGROUPS / self.root.name, *CGROUPS.glob(f"*/{self.root.name}")]:
             for folder, _, _ in os.walk(group, topdown=False):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
+
+    def _end_strays(self):
+        """A start that fails can leave the daemon's shims and runtimes, which name its folder."""
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                program, _, arguments = (process / "cmdline").read_bytes().partition(b"\0")
+                if f"{self.root}/run/".encode() in arguments and re.search(b"containerd|runs?c", program):
+                    os.kill(int(process.name), signal.SIGKILL)
 
     def containers(self, *labels):
         """Running or not. Each label is `key` or `key=value`."""

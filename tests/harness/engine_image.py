@@ -46,4 +46,5 @@ def _bootstrap(path):
     options += [f"--dpkgopt=path-exclude={pattern}" for pattern in _UNWANTED]
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
     source = next(source for source in sources if source.exists())
-    subprocess.run(["mmdebstrap", *options, f"--customize-hook={_CUSTOMIZE}", release, path, source], check=True)
+    options.append(f"--customize-hook={_CUSTOMIZE}")
+    subprocess.run(["mmdebstrap", *options, release, path, source], check=True)

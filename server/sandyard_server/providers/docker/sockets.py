@@ -8,10 +8,19 @@ import contextlib
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
-from sandyard.errors import GuestError
+from sandyard.errors import GuestError, ResourceExhausted
 from sandyard_server.providers.docker.names import SOCKET_NAME
+
+
+@contextlib.contextmanager
+def state_writes() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ResourceExhausted(f"the server cannot write to its state folder: {error.strerror}") from error
 
 
 class Sockets:
@@ -29,8 +38,9 @@ class Sockets:
 
     def prepare(self, sandbox_id: str) -> None:
         self.remove(sandbox_id)
-        self._root.mkdir(mode=0o700, exist_ok=True)
-        self.folder(sandbox_id).mkdir(parents=True)
+        with state_writes():
+            self._root.mkdir(mode=0o700, exist_ok=True)
+            self.folder(sandbox_id).mkdir(parents=True)
         # The container's root may be any user of the host. The folders above keep others out.
         self.folder(sandbox_id).chmod(0o777)
 
@@ -49,7 +59,8 @@ class Sockets:
             raise GuestError("something other than a socket is where the guest's socket belongs")
         folder.rmdir()
         # The daemon's archive calls want every mount's source to exist. The container never sees this one.
-        folder.mkdir()
+        with state_writes():
+            folder.mkdir()
         return True
 
     def forget(self, sandbox_id: str) -> None:

@@ -20,6 +20,7 @@ from sandyard_server.providers.docker.daemon import Daemon, Json, to_the_end
 from sandyard_server.providers.docker.kit import GUEST_IN_IMAGE, Kit
 from sandyard_server.providers.docker.names import Names
 from sandyard_server.providers.docker.options import Options
+from sandyard_server.providers.docker.sockets import state_writes
 from sandyard_server.providers.provider import WORKSPACE, Bind, Launch
 
 _MIN_API = (1, 41)
@@ -116,7 +117,8 @@ class Trial:
     async def _try_ways_in(self, findings: Findings) -> None:
         """From the fastest to the one that needs nothing shared."""
         mark = secrets.token_bytes(16)
-        await asyncio.to_thread(_write_mark, self.folder, mark)
+        with state_writes():
+            await asyncio.to_thread(_write_mark, self.folder, mark)
         bind = Bind(self.folder.absolute(), "/shared", read_only=True)
         ways = [(True, [bind])] if self.options.isolation == "container" else []
         try:
