@@ -3,12 +3,14 @@
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from harness import Server, require, require_root, wait_until
+from local import as_user
 from sandyard import SandyardError
 from sandyard_conformance.probes import shell, state, unique_sleep
 from targets.local import Local, traces
@@ -103,12 +105,22 @@ def test_a_host_without_user_namespaces_is_told_the_fix():
     forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'
     # The setting belongs to the namespace that this makes.
     prefix = [require("unshare"), "--user", "--map-root-user", "sh", "-c", forbid, "sh"]
+    if os.geteuid() == 0:
+        prefix = [require("unshare"), "--mount", sys.executable, as_user.__file__, "single", "--", *prefix]
     with Server(prefix=prefix) as server:
         (info,) = server.client().providers()
         assert not info.healthy
         assert "sysctl -w user.max_user_namespaces" in info.problem
         with pytest.raises(SandyardError, match="max_user_namespaces"):
             server.client().create()
+
+
+def test_sandbox_root_is_never_the_hosts_root():
+    require_root("to be the only id of a user namespace")
+    with Server(prefix=[require("unshare"), "--user", "--map-root-user"]) as server:
+        (info,) = server.client().providers()
+        assert not info.healthy
+        assert "would be the host's root" in info.problem
 
 
 def test_a_read_only_bind_covers_the_mounts_below_it(tmp_path):

@@ -31,6 +31,11 @@ def set_up_host(state: Path, private: Path, cgroup_name: str, cgroup_below: str 
     identity = load_identity(state / "identity")
     if (identity.kind == "range") != (os.geteuid() == 0) and identity.kind != "single":
         raise FailedPrecondition(f"{state} holds the ids of another user's server; use a new state folder")
+    if identity.is_outer_root():
+        raise FailedPrecondition(
+            "sandbox root would be the host's root, since the server has no other id to give it; "
+            "run the server outside its user namespace, on a new state folder"
+        )
     for name in (SANDBOXES, SNAPSHOTS, LAYERS, SEEDS, "roots", "stage/root"):
         (state / name).mkdir(parents=True, exist_ok=True)
     # Each sandbox mounts its root here, in its own namespace, when it is no longer the server's user.

@@ -35,6 +35,11 @@ class Identity:
         """The host's uid and gid for sandbox root."""
         return (self.first_uid, self.first_gid) if self.kind == "range" else (os.geteuid(), os.getegid())
 
+    def is_outer_root(self) -> bool:
+        """Whether sandbox root would be root of the host, or of the namespace around the server's."""
+        extents = (line.split() for line in Path("/proc/self/uid_map").read_text().splitlines())
+        return any((int(inside), int(outside)) == (self.root[0], 0) for inside, outside, _ in extents)
+
     def host_maps(self) -> tuple[str, str]:
         if self.kind == "range":
             return f"0 {self.first_uid} {self.count}", f"0 {self.first_gid} {self.count}"
