@@ -20,6 +20,7 @@ T = TypeVar("T")
 FILE_NAME = "agent.toml"
 MAX_SIZE = 1 << 20
 MAX_READY_SECONDS = 3600
+_MAX_UNKNOWN = 50
 _MODES = {
     "none": network_pb2.NETWORK_MODE_NONE,
     "allowlist": network_pb2.NETWORK_MODE_ALLOWLIST,
@@ -44,14 +45,14 @@ class _Table:
         self._values = values
         self.prefix = prefix
         self._problems = problems
-        self._known: list[str] = []
+        self._known: set[str] = set()
         self._tables: list[_Table] = []
 
     def has(self, key: str) -> bool:
         return key in self._values
 
     def take(self, key: str, read: Callable[[str, Any], T]) -> T | None:
-        self._known.append(key)
+        self._known.add(key)
         if key not in self._values:
             return None
         try:
@@ -92,18 +93,20 @@ class _Table:
             self._problems.append(error.message)
 
     def report_unknown(self, everywhere: Collection[str]) -> None:
-        for key in [key for key in self._values if key not in self._known]:
+        for key in [key for key in self._values if key not in self._known][:_MAX_UNKNOWN]:
             self._problems.append(f"{self.prefix}{key[:64]}: is not a known key{self._hint(key, everywhere)}")
         for table in self._tables:
             table.report_unknown(everywhere)
 
     def known(self) -> list[str]:
-        return [self.prefix + key for key in self._known] + [k for t in self._tables for k in t.known()]
+        return [self.prefix + key for key in sorted(self._known)] + [
+            k for t in self._tables for k in t.known()
+        ]
 
     def _hint(self, key: str, everywhere: Collection[str]) -> str:
         if self.prefix and key in everywhere:
             return f"; move `{key}` above the first table"
-        close = [name for name in everywhere if name.endswith(f".{key}") and not name.startswith("env.")]
+        close = [name for name in everywhere if name.endswith(f".{key}") and "env" not in name.split(".")[0]]
         close = close or difflib.get_close_matches(key[:64].lower(), self._known, n=1)
         return f"; did you mean `{close[0]}`?" if close else ""
 
@@ -114,9 +117,9 @@ def read(data: bytes, files: Collection[str]) -> tuple[str, AgentSpec]:
     top = _Table(_load(data), "", problems)
     name = top.take("name", _name) or ""
     spec = AgentSpec(
-        description=top.take("description", _text(4096)),
+        description=top.take("description", _text(4096)) or "",
         argv=top.take("command", _command),
-        port=top.take("port", _number(1, 65535)),
+        port=top.take("port", _number(1, 65535)) or 0,
     )
     _read_source(top, spec, files, problems)
     _read_sandbox(top, spec)
@@ -219,7 +222,10 @@ def _network(holder: _Table) -> NetworkPolicy | None:
             raise InvalidArgument.at(field, str(error)) from None
 
     table = holder.table("network", shorthand="mode")
-    policy = NetworkPolicy(mode=table.take("mode", mode), allow=table.each("allow", entry, 1024))
+    policy = NetworkPolicy(
+        mode=table.take("mode", mode) or network_pb2.NETWORK_MODE_UNSPECIFIED,
+        allow=table.each("allow", entry, 1024),
+    )
     table.check(lambda: canonicalize(table.prefix.rstrip("."), policy))
     return policy if holder.has("network") else None
 

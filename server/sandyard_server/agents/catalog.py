@@ -1,5 +1,6 @@
 """Agents' definitions and their immutable versions."""
 
+import asyncio
 from collections.abc import Callable
 
 from sqlite_utils import Database
@@ -29,7 +30,7 @@ class Catalog:
             misnamed = sorted(path for path in folder.paths if agent_toml.FILE_NAME in path.lower())
             hint = f"; it does hold {misnamed[0][:200]!r}" if misnamed else ""
             raise InvalidArgument.at("folder", f"holds no agent.toml or Dockerfile at its top{hint}")
-        stated_name, spec = agent_toml.read(folder.wanted or b"", folder.paths)
+        stated_name, spec = await asyncio.to_thread(agent_toml.read, folder.wanted or b"", folder.paths)
         name = request.name or stated_name or request.default_name
         checks.name("name", name, 64)
         if same := await self._store.read(lambda db: _newest_if_same(db, tenant, name, folder.digest)):

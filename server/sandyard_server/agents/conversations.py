@@ -36,13 +36,15 @@ class Conversations:
         wait = not request.return_immediately
 
         async def ask(client: A2AClient) -> Events:
-            yield (first := await client.send(request.message, wait=wait))
-            if wait:
-                async for task in client.poll(first.task):
-                    yield pb.AgentEvent(task=task)
+            yield (first := await client.send(request.message, wait=True))
+            async for task in client.poll(first.task):
+                yield pb.AgentEvent(task=task)
+
+        def begin(client: A2AClient) -> Events:
+            return client.begin(request.message)
 
         last = pb.AgentEvent()
-        events = self._exchange(instance, request.message, _seconds(request), ask)
+        events = self._exchange(instance, request.message, _seconds(request), ask if wait else begin)
         async with contextlib.aclosing(events):
             async for event in events:
                 last = event

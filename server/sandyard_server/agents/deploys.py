@@ -106,7 +106,12 @@ class Deployer:
             if not attempt.watchers:
                 attempt.task.cancel()
 
-    async def delete_definition(self, caller: Caller, name: str, number: int) -> list[pb.AgentVersion]:
+    async def delete(self, caller: Caller, request: pb.DeleteAgentRequest) -> None:
+        with contextlib.suppress(*([NotFound] if request.allow_missing else [])):
+            await self.catalog.get(caller.tenant, request.agent, request.version)
+            await self.tasks.run(self._delete(caller, request.agent, request.version), "delete an agent")
+
+    async def _delete(self, caller: Caller, name: str, number: int) -> None:
         async with self._using[caller.tenant]:
             for instance in self.supervisor.instances:
                 info = instance.info
@@ -115,7 +120,6 @@ class Deployer:
             versions = await self.catalog.delete(caller.tenant, name, number)
         for version in versions:
             await self.provisioner.release(caller, version)
-        return versions
 
     async def _join(self, caller: Caller, request: DeployAgentRequest) -> _Attempt:
         key = (caller.tenant, request.request_id or secrets.token_hex(16))
@@ -168,7 +172,10 @@ class Deployer:
             await self.supervisor.begin(instance, self._bring_up(placement))
             return instance
         except BaseException:
-            await self._undo(caller, instance, name, number if created else 0)
+            # In a task of its own, as this one is cancelled if its caller leaves meanwhile.
+            await self.tasks.run(
+                self._undo(caller, instance, name, number if created else 0), "undo a deploy"
+            )
             raise
 
     async def _earlier(self, caller: Caller, request_id: str, fingerprint: str) -> Instance | None:
@@ -214,7 +221,7 @@ class Deployer:
         if made_version:
             # Another deploy may be using the version by now.
             with contextlib.suppress(FailedPrecondition, NotFound):
-                await self.delete_definition(caller, name, made_version)
+                await self._delete(caller, name, made_version)
 
 
 def _new_instance(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sandyard.errors import FailedPrecondition, ImageError
 from sandyard.v1.agent_pb2 import AgentVersion, FileSet
 from sandyard.v1.agent_service_pb2 import DeployAgentRequest
-from sandyard.v1.network_pb2 import NETWORK_MODE_NONE, NetworkPolicy
+from sandyard.v1.network_pb2 import NetworkPolicy
 from sandyard.v1.sandbox_pb2 import Sandbox, SandboxSpec
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest, UpdateSandboxRequest
 from sandyard_server.agents import deploy_rules
@@ -14,7 +14,7 @@ from sandyard_server.agents.extensions.install import Recipe
 from sandyard_server.agents.file_sets import FileSets, gzipped
 from sandyard_server.agents.instance import SETUP_SUFFIX, Instance, Instances
 from sandyard_server.agents.provisioning import FOLDER, Provisioner, Report, setup_network
-from sandyard_server.agents.run import is_listening
+from sandyard_server.agents.run import is_listening, serves_card
 from sandyard_server.agents.wiring import Wiring
 from sandyard_server.caller import Caller
 from sandyard_server.providers.connection import Attributes, FileAccess
@@ -105,15 +105,15 @@ class Placement:
             built=built,
         )
         set_up_here = bool(agent.setup.commands) and not prepared
-        network = NetworkPolicy(mode=NETWORK_MODE_NONE)
+        network = NetworkPolicy()
         if set_up_here:
             if agent.setup.secrets:
                 raise FailedPrecondition(
                     "set-up with secrets of its own needs a provider with file-system snapshots"
                 )
             self.report("this provider cannot keep a set-up, so it runs at each deploy")
-            if spec.HasField("network"):
-                network.CopyFrom(spec.network)
+            planned = await self.sandboxes.creator.design(self.caller, CreateSandboxRequest(spec=spec))
+            network.CopyFrom(planned.spec.network)
             spec.network.CopyFrom(setup_network(self.version))
         sandbox = await self._create(spec)
         async with self.sandboxes.use(self.caller, sandbox.id) as live:
@@ -140,8 +140,10 @@ class Placement:
 
     async def _claim_port(self, live: Live, stated: int) -> None:
         """Another server's card on that port would pass for this agent's."""
+        # Docker listens on a container's published port even while nothing is behind it.
+        taken = serves_card if self.request.install.container else is_listening
         for port in [stated] if stated else range(DEFAULT_PORT, DEFAULT_PORT + 256):
-            free = not await is_listening(live, port)
+            free = not await taken(live, port)
             if free and not any(
                 (each.info.sandbox_id, each.info.port) == (live.sandbox.id, port) for each in self.instances
             ):

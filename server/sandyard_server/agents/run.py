@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import signal
 import time
 
@@ -32,9 +31,20 @@ async def is_listening(live: Live, port: int) -> bool:
     return True
 
 
+async def serves_card(live: Live, port: int) -> bool:
+    async with contextlib.aclosing(AgentHttp(live.connection, port)) as http:
+        try:
+            await http.card()
+        except FailedPrecondition:
+            return False
+    return True
+
+
 def last_lines(output: bytes) -> str:
     """The end of some output, as the end of an error's message."""
-    lines = output[-_TAIL_BYTES:].decode(errors="replace").strip().splitlines()[-20:]
+    lines = output[-_TAIL_BYTES:].decode(errors="replace").strip().splitlines()
+    # The first may have been cut.
+    lines = lines[len(output) >= _TAIL_BYTES and len(lines) > 1 :][-20:]
     return ". Its last output:\n" + "\n".join(lines) if lines else ", and printed nothing"
 
 
@@ -60,10 +70,6 @@ class Run:
         self.card, self._has_card = card, True
         self.client = A2AClient(self.http, card)
         self.extensions = Extensions(self.http, card)
-
-    @property
-    def card_json(self) -> str:
-        return json.dumps(self.card.document, separators=(",", ":"))
 
     async def wait_for_card(self, seconds: float) -> None:
         """Returns as soon as the card answers, and fails as soon as the process ends."""
@@ -103,7 +109,7 @@ class Run:
     async def close(self) -> None:
         """Lets go of the process, which runs on."""
         self.ended.cancel()
-        await self.http.close()
+        await self.http.aclose()
 
     async def _ask_for_card(self, seen: list[str]) -> Card:
         missing_since = None

@@ -16,7 +16,7 @@ from sandyard_server.agents import tables
 from sandyard_server.agents.addresses import Addresses
 from sandyard_server.agents.extensions.state import AgentState
 from sandyard_server.agents.file_sets import FileSets
-from sandyard_server.agents.instance import ID_PREFIX, Instance
+from sandyard_server.agents.instance import Instance
 from sandyard_server.agents.placement import SANDBOX_SLACK
 from sandyard_server.agents.run import Run
 from sandyard_server.agents.supervisor import Supervisor
@@ -89,14 +89,10 @@ class Agents:
             await self.supervisor.ready(instance, retry_failed=True)
         return instance
 
-    async def delete(self, caller: Caller, reference: str) -> None:
-        try:
-            instance = self.find(caller, reference)
-        except NotFound:
-            if reference.startswith(ID_PREFIX) and len(reference) == len(ID_PREFIX) + 16:
-                return
-            raise
-        await self.tasks.run(self.supervisor.remove(instance), f"delete {instance.id}")
+    async def delete(self, caller: Caller, request: pb.DeleteAgentInstanceRequest) -> None:
+        with contextlib.suppress(*([NotFound] if request.allow_missing else [])):
+            instance = self.find(caller, request.instance)
+            await self.tasks.run(self.supervisor.remove(instance), f"delete {instance.id}")
 
     async def logs(
         self, caller: Caller, request: pb.StreamAgentLogsRequest

@@ -67,7 +67,12 @@ class Validator:
             "attribution-probe": self._probe,
             "install": self._install,
         }
-        steps = {"card": self._card, "message": self._message, "get task": self._get, "stream": self._stream}
+        steps: dict[str, Callable[[], Awaitable[str]]] = {
+            "card": self._card,
+            "message": self._message,
+            "get task": self._get,
+            "stream": self._stream,
+        }
         for name in list(map(short_name, self._run.card.extensions))[:256]:
             steps[f"extension {name[:200]}"] = by_extension.get(name, _unknown)
         results = [await _try(name, step) for name, step in steps.items()]
@@ -162,7 +167,8 @@ class Validator:
 
     async def _triggers(self) -> str:
         wanted = pb.AgentConfiguration()
-        when, actions = {"type": "step", "turn": 1, "cmp": "eq"}, [{"type": "say", "text": self._name}]
+        when: Json = {"type": "step", "turn": 1, "cmp": "eq"}
+        actions = [{"type": "say", "text": self._name}]
         wanted.triggers.add().update({"id": self._name, "when": when, "actions": actions})
         done = await self._add_and_list(wanted, "triggers", "state", "triggers")
         if self._allow_changes:

@@ -92,7 +92,7 @@ class Wiring:
 
     def note_card(self, instance: Instance, run: Run) -> None:
         info = instance.info
-        info.card_json, info.protocol = run.card_json, run.card.protocol
+        info.card_json, info.protocol = run.card.text, run.card.protocol
         info.extensions[:] = [uri[:256] for uri in run.card.extensions][:256]
 
     async def withdraw(self, instance: Instance) -> None:

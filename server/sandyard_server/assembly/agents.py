@@ -71,6 +71,7 @@ async def install(app: App) -> None:
     )
 
     async def resume() -> None:
+        await objects.sweep()
         for instance in instances:
             supervisor.adopt(instance)
         if any(instance.runtime.token_epoch for instance in instances):

@@ -6,7 +6,6 @@ from contextlib import aclosing
 from sandyard.v1 import agent_pb2 as pb
 from sandyard.v1 import agent_service_pb2 as service
 from sandyard.v1.process_pb2 import Heartbeat
-from sandyard_server import checks
 from sandyard_server.agents.catalog import Catalog
 from sandyard_server.agents.deploys import Deployer
 from sandyard_server.agents.objects import Objects
@@ -46,9 +45,7 @@ class AgentDefinitionHandlers:
 
     @rpc(Role.NORMAL)
     async def DeleteAgent(self, request: pb.DeleteAgentRequest, caller: Caller) -> pb.DeleteAgentResponse:
-        checks.name("agent", request.agent, 64)
-        work = self._deployer.delete_definition(caller, request.agent, request.version)
-        await self._deployer.tasks.run(work, f"delete agent {request.agent}")
+        await self._deployer.delete(caller, request)
         return pb.DeleteAgentResponse()
 
     @rpc(Role.NORMAL)
@@ -128,7 +125,7 @@ class AgentInstanceHandlers:
     async def DeleteAgentInstance(
         self, request: service.DeleteAgentInstanceRequest, caller: Caller
     ) -> service.DeleteAgentInstanceResponse:
-        await self._agents.delete(caller, request.instance)
+        await self._agents.delete(caller, request)
         return service.DeleteAgentInstanceResponse()
 
     @rpc(Role.READ_ONLY, heartbeat=service.StreamAgentLogsResponse(heartbeat=Heartbeat()))

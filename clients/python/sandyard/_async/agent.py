@@ -131,9 +131,8 @@ class AsyncAgent(AsyncAgentExtensions):
         self.info = (await self._rpc.call(self._stub.StartAgentInstance, request)).instance
 
     async def delete(self) -> None:
-        await self._rpc.call(
-            self._stub.DeleteAgentInstance, service.DeleteAgentInstanceRequest(instance=self.id)
-        )
+        """Ends the agent, and deletes its sandbox unless that is borrowed. A repeat succeeds."""
+        await self._rpc.call(self._stub.DeleteAgentInstance, self._deletion())
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,6 +141,7 @@ class AsyncAgent(AsyncAgentExtensions):
         if self.owned and kind is None:
             await self.delete()
         elif self.owned:
-            await self._rpc.clean_up(
-                self._stub.DeleteAgentInstance, service.DeleteAgentInstanceRequest(instance=self.id)
-            )
+            await self._rpc.clean_up(self._stub.DeleteAgentInstance, self._deletion())
+
+    def _deletion(self) -> service.DeleteAgentInstanceRequest:
+        return service.DeleteAgentInstanceRequest(instance=self.id, allow_missing=True)

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from typing import Unpack
+from typing import Any, Unpack
 
 from sandyard._agent_files import Files, default_name
 from sandyard._async.agent import AsyncAgent
@@ -33,7 +33,7 @@ class AsyncAgents:
         install_from: str | None = None,
         container: str | None = None,
         ready_timeout: Seconds | None = None,
-        configuration: AgentConfiguration | None = None,
+        configuration: AgentConfiguration | Mapping[str, Any] | None = None,
         request_id: str | None = None,
         on_progress: Callable[[str | bytes], None] | None = None,
         **options: Unpack[SandboxOptions],
@@ -109,11 +109,10 @@ class AsyncAgents:
         request = build(agent_pb2.UpdateAgentRequest, agent=name, metadata=metadata, revision=revision)
         return (await self._rpc.call(self._stub.UpdateAgent, request)).agent
 
-    async def delete_definition(self, name: str, version: int = 0) -> None:
+    async def delete_definition(self, name: str, version: int = 0, *, missing_ok: bool = False) -> None:
         """Deletes one version, or all of them."""
-        await self._rpc.call(
-            self._stub.DeleteAgent, build(agent_pb2.DeleteAgentRequest, agent=name, version=version)
-        )
+        request = build(agent_pb2.DeleteAgentRequest, agent=name, version=version, allow_missing=missing_ok)
+        await self._rpc.call(self._stub.DeleteAgent, request, repeatable=missing_ok)
 
     async def _put_request(self, folder: Files, name: str | None) -> agent_pb2.PutAgentRequest:
         files = await self.objects.file_set(folder)

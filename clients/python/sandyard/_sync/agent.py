@@ -130,7 +130,8 @@ class Agent(AgentExtensions):
         self.info = (self._rpc.call(self._stub.StartAgentInstance, request)).instance
 
     def delete(self) -> None:
-        self._rpc.call(self._stub.DeleteAgentInstance, service.DeleteAgentInstanceRequest(instance=self.id))
+        """Ends the agent, and deletes its sandbox unless that is borrowed. A repeat succeeds."""
+        self._rpc.call(self._stub.DeleteAgentInstance, self._deletion())
 
     def __enter__(self) -> Self:
         return self
@@ -139,6 +140,7 @@ class Agent(AgentExtensions):
         if self.owned and kind is None:
             self.delete()
         elif self.owned:
-            self._rpc.clean_up(
-                self._stub.DeleteAgentInstance, service.DeleteAgentInstanceRequest(instance=self.id)
-            )
+            self._rpc.clean_up(self._stub.DeleteAgentInstance, self._deletion())
+
+    def _deletion(self) -> service.DeleteAgentInstanceRequest:
+        return service.DeleteAgentInstanceRequest(instance=self.id, allow_missing=True)

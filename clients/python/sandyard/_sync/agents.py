@@ -4,7 +4,7 @@
 import builtins
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Unpack
+from typing import Any, Unpack
 
 from sandyard._agent_files import Files, default_name
 from sandyard._fields import Seconds, build, duration, new_id
@@ -34,7 +34,7 @@ class Agents:
         install_from: str | None = None,
         container: str | None = None,
         ready_timeout: Seconds | None = None,
-        configuration: AgentConfiguration | None = None,
+        configuration: AgentConfiguration | Mapping[str, Any] | None = None,
         request_id: str | None = None,
         on_progress: Callable[[str | bytes], None] | None = None,
         **options: Unpack[SandboxOptions],
@@ -108,11 +108,10 @@ class Agents:
         request = build(agent_pb2.UpdateAgentRequest, agent=name, metadata=metadata, revision=revision)
         return (self._rpc.call(self._stub.UpdateAgent, request)).agent
 
-    def delete_definition(self, name: str, version: int = 0) -> None:
+    def delete_definition(self, name: str, version: int = 0, *, missing_ok: bool = False) -> None:
         """Deletes one version, or all of them."""
-        self._rpc.call(
-            self._stub.DeleteAgent, build(agent_pb2.DeleteAgentRequest, agent=name, version=version)
-        )
+        request = build(agent_pb2.DeleteAgentRequest, agent=name, version=version, allow_missing=missing_ok)
+        self._rpc.call(self._stub.DeleteAgent, request, repeatable=missing_ok)
 
     def _put_request(self, folder: Files, name: str | None) -> agent_pb2.PutAgentRequest:
         files = self.objects.file_set(folder)

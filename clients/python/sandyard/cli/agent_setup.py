@@ -36,24 +36,25 @@ def definitions(
 ) -> None:
     """List the stored agents, or the versions of one."""
     with connection.connect() as yard:
-        if name:
-            versions = yard.agents.versions(name)
-            rows = [
+        versions, agents = (yard.agents.versions(name), []) if name else ([], yard.agents.definitions())
+    if as_json:
+        output.print_json([*versions, *agents])
+    elif name:
+        output.print_table(
+            ["version", "size", "put", "description"],
+            [
                 (v.version, output.size(v.folder.size), output.when(v.create_time), v.spec.description)
                 for v in versions
-            ]
-            output.print_json(versions) if as_json else output.print_table(
-                ["version", "size", "put", "description"], rows
-            )
-        else:
-            agents = yard.agents.definitions()
-            rows = [
+            ],
+        )
+    else:
+        output.print_table(
+            ["name", "newest", "created", "metadata"],
+            [
                 (a.name, a.latest_version, output.when(a.create_time), output.pairs_text(a.metadata.items()))
                 for a in agents
-            ]  # type: ignore[misc]
-            output.print_json(agents) if as_json else output.print_table(
-                ["name", "newest", "created", "metadata"], rows
-            )
+            ],
+        )
 
 
 @app.command(rich_help_panel=_DEFINITIONS)
@@ -63,7 +64,6 @@ def forget(agent: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")]) -> N
     if at and not (version.isdecimal() and int(version)):
         raise InvalidArgument.at("NAME", "what follows `@` must be a version's number")
     with connection.connect() as yard:
-        yard.agents.definition(name, int(version or 0))
         yard.agents.delete_definition(name, int(version or 0))
 
 

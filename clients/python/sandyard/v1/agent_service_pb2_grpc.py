@@ -256,8 +256,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteAgent(self, request, context):
-        """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
-        FAILED_PRECONDITION while an instance uses it.
+        """Deletes an agent or one version, with its set-up snapshots. FAILED_PRECONDITION while an instance
+        uses it. A repeat is NOT_FOUND, unless `allow_missing` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -321,7 +321,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteAgentInstance(self, request, context):
-        """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat with its id succeeds.
+        """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat is NOT_FOUND, unless
+        `allow_missing` is set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

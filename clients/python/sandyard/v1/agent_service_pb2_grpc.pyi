@@ -55,8 +55,8 @@ class AgentServiceStub:
     UpdateAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.UpdateAgentRequest, _agent_pb2.UpdateAgentResponse]
     """Replaces an agent's metadata. ABORTED if it has changed since `revision`, unless this is a repeat."""
     DeleteAgent: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DeleteAgentRequest, _agent_pb2.DeleteAgentResponse]
-    """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
-    FAILED_PRECONDITION while an instance uses it.
+    """Deletes an agent or one version, with its set-up snapshots. FAILED_PRECONDITION while an instance
+    uses it. A repeat is NOT_FOUND, unless `allow_missing` is set.
     """
     UploadAgentObject: _grpc.StreamStreamMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]
     """Stores up to 5 GiB. A repeat gives the same id. RESOURCE_EXHAUSTED past the tenant's share."""
@@ -77,7 +77,9 @@ class AgentServiceStub:
     StartAgentInstance: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.StartAgentInstanceRequest, _agent_service_pb2.StartAgentInstanceResponse]
     """Wakes a stopped or failed instance, and returns once it is ready. Starting what runs succeeds."""
     DeleteAgentInstance: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.DeleteAgentInstanceRequest, _agent_service_pb2.DeleteAgentInstanceResponse]
-    """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat with its id succeeds."""
+    """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat is NOT_FOUND, unless
+    `allow_missing` is set.
+    """
     StreamAgentLogs: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.StreamAgentLogsRequest, _agent_service_pb2.StreamAgentLogsResponse]
     """Streams the agent's output and the events of its life, in any state."""
     GetAgentUrl: _grpc.UnaryUnaryMultiCallable[_agent_service_pb2.GetAgentUrlRequest, _agent_service_pb2.GetAgentUrlResponse]
@@ -147,8 +149,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     UpdateAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.UpdateAgentRequest, _agent_pb2.UpdateAgentResponse]  # type: ignore[assignment]
     """Replaces an agent's metadata. ABORTED if it has changed since `revision`, unless this is a repeat."""
     DeleteAgent: _aio.UnaryUnaryMultiCallable[_agent_pb2.DeleteAgentRequest, _agent_pb2.DeleteAgentResponse]  # type: ignore[assignment]
-    """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
-    FAILED_PRECONDITION while an instance uses it.
+    """Deletes an agent or one version, with its set-up snapshots. FAILED_PRECONDITION while an instance
+    uses it. A repeat is NOT_FOUND, unless `allow_missing` is set.
     """
     UploadAgentObject: _aio.StreamStreamMultiCallable[_agent_pb2.UploadAgentObjectRequest, _agent_pb2.UploadAgentObjectResponse]  # type: ignore[assignment]
     """Stores up to 5 GiB. A repeat gives the same id. RESOURCE_EXHAUSTED past the tenant's share."""
@@ -169,7 +171,9 @@ class AgentServiceAsyncStub(AgentServiceStub):
     StartAgentInstance: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.StartAgentInstanceRequest, _agent_service_pb2.StartAgentInstanceResponse]  # type: ignore[assignment]
     """Wakes a stopped or failed instance, and returns once it is ready. Starting what runs succeeds."""
     DeleteAgentInstance: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.DeleteAgentInstanceRequest, _agent_service_pb2.DeleteAgentInstanceResponse]  # type: ignore[assignment]
-    """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat with its id succeeds."""
+    """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat is NOT_FOUND, unless
+    `allow_missing` is set.
+    """
     StreamAgentLogs: _aio.UnaryStreamMultiCallable[_agent_service_pb2.StreamAgentLogsRequest, _agent_service_pb2.StreamAgentLogsResponse]  # type: ignore[assignment]
     """Streams the agent's output and the events of its life, in any state."""
     GetAgentUrl: _aio.UnaryUnaryMultiCallable[_agent_service_pb2.GetAgentUrlRequest, _agent_service_pb2.GetAgentUrlResponse]  # type: ignore[assignment]
@@ -272,8 +276,8 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.DeleteAgentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.DeleteAgentResponse, _abc.Awaitable[_agent_pb2.DeleteAgentResponse]]:
-        """Deletes an agent or one version, with its set-up snapshots. Deleting what does not exist succeeds.
-        FAILED_PRECONDITION while an instance uses it.
+        """Deletes an agent or one version, with its set-up snapshots. FAILED_PRECONDITION while an instance
+        uses it. A repeat is NOT_FOUND, unless `allow_missing` is set.
         """
 
     @_abc_1.abstractmethod
@@ -348,7 +352,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_service_pb2.DeleteAgentInstanceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_service_pb2.DeleteAgentInstanceResponse, _abc.Awaitable[_agent_service_pb2.DeleteAgentInstanceResponse]]:
-        """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat with its id succeeds."""
+        """Ends the agent and deletes its sandbox, unless that is borrowed. A repeat is NOT_FOUND, unless
+        `allow_missing` is set.
+        """
 
     @_abc_1.abstractmethod
     def StreamAgentLogs(

@@ -1,5 +1,6 @@
 """An agent's card. Only the paths of its addresses are used, so it cannot send the server elsewhere."""
 
+import json
 from dataclasses import dataclass
 from urllib.parse import quote, urlsplit
 
@@ -35,6 +36,8 @@ class Card:
     rpc_path: str
     #: A 1.0 interface may name a tenant, which each call must repeat.
     tenant: str = ""
+    #: The JSON as the agent gave it.
+    text: str = ""
 
     @classmethod
     def parse(cls, data: bytes) -> "Card":
@@ -44,7 +47,7 @@ class Card:
             raise bad_card(f"is not JSON: {error}") from None
         if not isinstance(document, dict):
             raise bad_card("is not a JSON object")
-        return cls(document, *_choose_interface(document))
+        return cls(document, *_choose_interface(document), data.decode(json.detect_encoding(data), "replace"))
 
     @property
     def streams(self) -> bool:

@@ -68,6 +68,19 @@ class A2AClient:
             raise malformed("it is neither a task nor a message")
         return event
 
+    async def begin(self, message: pb.AgentMessage) -> AsyncGenerator[pb.AgentEvent, None]:
+        """Yields a task or a message as early as the agent allows, and perhaps updates after that."""
+        if self._card.protocol != "0.2" or not self._card.streams:
+            yield await self.send(message, wait=False)
+            return
+        # A 0.2 agent makes every send wait, but names the task at the start of a stream.
+        async with aclosing(self.stream(message)) as events:
+            first = await anext(events)
+            whole = first.WhichOneof("event") in ("task", "message")
+            yield first if whole else pb.AgentEvent(task=await self.get(task_id_of(first)))
+            async for event in events:
+                yield event
+
     async def get(self, task_id: str, history_length: int | None = None) -> pb.AgentTask:
         history = {} if history_length is None else {"historyLength": history_length}
         task = await self._call_for_task("tasks/get", {"id": task_id, **history})
@@ -178,7 +191,7 @@ class A2AClient:
             async for piece in response.content.iter_any():
                 for data in parser.feed(piece):
                     if data.strip() != b"[DONE]":
-                        yield read_reply(data)
+                        yield await _read_aside(data)
             if parser.in_event:
                 raise AgentError("the agent's event stream ended inside an event", problem="broken_stream")
 
@@ -196,7 +209,12 @@ async def _whole_reply(response: "ClientResponse") -> pb.AgentEvent:
     body = await read(response, MAX_REPLY)
     if response.status != 200 and b'"jsonrpc"' not in body:
         raise AgentError(f"the agent answered HTTP {response.status}: {excerpt(body)}", problem="http_error")
-    return read_reply(body)
+    return await _read_aside(body)
+
+
+async def _read_aside(data: bytes) -> pb.AgentEvent:
+    """A large reply can hold enough values to stall every other call."""
+    return read_reply(data) if len(data) < 64 << 10 else await asyncio.to_thread(read_reply, data)
 
 
 def read_reply(data: bytes) -> pb.AgentEvent:

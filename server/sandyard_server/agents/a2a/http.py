@@ -26,7 +26,7 @@ class AgentHttp:
         self._resources = AsyncExitStack()
         self._closed = False
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._closed = True
         await self._resources.aclose()
 

@@ -12,6 +12,7 @@ from google.protobuf.struct_pb2 import Struct
 from sandyard.errors import AlreadyExists, InvalidArgument
 from sandyard.v1.agent_extension_pb2 import AgentConfiguration
 from sandyard.v1.agent_pb2 import AgentConfigurationSummary
+from sandyard.v1.file_pb2 import FILE_TYPE_FILE, FileInfo
 from sandyard_server import checks
 from sandyard_server.agents.a2a import json_values
 from sandyard_server.agents.a2a.json_values import Json, from_struct
@@ -19,7 +20,7 @@ from sandyard_server.agents.extensions.operations import Extensions
 from sandyard_server.agents.extensions.staging import Area, new_area_id, temporary_area
 from sandyard_server.agents.file_sets import FileSets, is_file, survey
 from sandyard_server.providers.connection import TreeEntry
-from sandyard_server.workspace.tar import TreeLimits
+from sandyard_server.workspace.tar import TreeLimits, pack
 
 Named = TypeVar("Named", AgentConfiguration.McpServer, AgentConfiguration.Skill, Struct)
 
@@ -92,7 +93,8 @@ async def keep_bundles(file_sets: FileSets, tenant: str, wanted: AgentConfigurat
             checks.between(f"{field} (its number of files)", found.files, 0, 1000)
             if "SKILL.md" not in found.paths:
                 raise InvalidArgument.at(field, "holds no SKILL.md at its top")
-            stored = await file_sets.keep(tenant, field, skill.bundle)
+            members = _plain_files(field, file_sets.members(tenant, field, skill.bundle))
+            stored = await file_sets.objects.put(tenant, pack(members))
             skill.bundle.Clear()
             skill.bundle.object_id = stored.id
 
@@ -100,10 +102,13 @@ async def keep_bundles(file_sets: FileSets, tenant: str, wanted: AgentConfigurat
 async def _plain_files(
     field: str, members: AsyncGenerator[TreeEntry | bytes, None]
 ) -> AsyncGenerator[TreeEntry | bytes, None]:
+    """Drops times, modes and owners, which a bundle does not carry, so that equal bundles are equal."""
     async with aclosing(members):
         async for member in members:
-            if not isinstance(member, TreeEntry) or is_file(member):
+            if not isinstance(member, TreeEntry):
                 yield member
+            elif is_file(member):
+                yield TreeEntry(member.path, FileInfo(type=FILE_TYPE_FILE, size=member.info.size, mode=0o644))
             elif member.hard_link or member.info.link_target:
                 raise InvalidArgument.at(
                     field, f"holds the link {member.path.decode(errors='replace')[:200]!r}"
