@@ -97,6 +97,19 @@ def test_git(reach, tmp_path):
     assert output(box.exec(f"git clone -q {page.url}/repo && cat repo/README")) == "cloned"
 
 
+def pip_in(box):
+    """Not every Python has pip installed, but each carries a copy for `venv`, which starts slower."""
+    if box.exec(["python3", "-c", "import pip"]).exit_code == 0:
+        return "python3 -m pip"
+    folders = (
+        sysconfig.get_config_var("WHEEL_PKG_DIR"),
+        f"{sysconfig.get_path('stdlib')}/ensurepip/_bundled",
+    )
+    wheel = next(path for folder in folders if folder for path in Path(folder).glob("pip-*.whl"))
+    box.write_file(wheel.name, wheel.read_bytes())
+    return f"python3 {wheel.name}/pip"
+
+
 def test_pip(reach):
     page, box = reach
     wheel = io.BytesIO()
@@ -107,14 +120,7 @@ def test_pip(reach):
         archive.writestr("tiny-1.dist-info/RECORD", "")
     name = "tiny-1-py3-none-any.whl"
     page.files = {"/simple/tiny/": f'<a href="/{name}">{name}</a>'.encode(), f"/{name}": wheel.getvalue()}
-    # The copy that Python carries for `venv`, since not every installation has pip itself.
-    folders = (
-        sysconfig.get_config_var("WHEEL_PKG_DIR"),
-        f"{sysconfig.get_path('stdlib')}/ensurepip/_bundled",
-    )
-    pip = next(path for folder in folders if folder for path in Path(folder).glob("pip-*.whl"))
-    box.write_file(pip.name, pip.read_bytes())
-    install = f"python3 {pip.name}/pip install -q --disable-pip-version-check -i {page.url}/simple -t . tiny"
+    install = f"{pip_in(box)} install -q --disable-pip-version-check -i {page.url}/simple -t . tiny"
     assert output(box.exec(f"{install} && python3 -m tiny")) == "installed\n"
 
 
@@ -216,9 +222,9 @@ def test_a_company_proxy_that_refuses_is_named_without_its_password(new_server, 
 
 
 def test_a_company_proxy_can_be_left_to_resolve_names(new_server, internet, site):
-    proxy = site("proxy.test", tls=False)
+    proxy = site("proxy.test")
     server = new_server(
-        internet.config(proxy=f"http://me:p%40ss@{proxy.authority}", proxy_resolves_names=True)
+        internet.config(proxy=f"https://me:p%40ss@{proxy.authority}", proxy_resolves_names=True)
     )
     box = server.client().create(allow=["outside.test"])
     seen = json.loads(output(curl(box, "http://outside.test/echo")))

@@ -33,6 +33,19 @@ print("refused", refused, flush=True)
 time.sleep(300)
 """
 
+UPGRADE = r"""
+import os, socket, ssl, sys
+host, key = sys.argv[1], os.environ["LIVE_KEY"]
+tls = ssl.create_default_context().wrap_socket(socket.create_connection(sys.argv[1:]), server_hostname=host)
+upgrade = "Connection: Upgrade\r\nUpgrade: websocket"
+tls.sendall(f"GET /socket HTTP/1.1\r\nHost: {host}\r\nX-Key: {key}\r\n{upgrade}\r\n\r\n".encode())
+answer = tls.makefile()
+while answer.readline().strip():
+    pass
+tls.sendall(b"frame\n")
+print(answer.read(), end="")
+"""
+
 
 class Greeter(Background, socketserver.TCPServer):
     """Speaks first, like a database, and answers when the client has ended its side."""
@@ -157,6 +170,28 @@ def test_wildcards_and_ranges(online, site):
     box.update(allow=["127.0.10.0/28"])
     assert output(curl(box, f"http://127.0.10.1:{page.port}/")) == page.text
     assert curl(box, page.url).exit_code == 22
+
+
+def test_the_hosts_own_resolver_obeys_the_same_rules(create, site):
+    page = site("localhost", tls=False, address="127.0.0.1")
+    assert (
+        b"resolves to a loopback address" in curl(create(allow=[page.url]), "--noproxy ''", page.url).stdout
+    )
+    assert page.connections == 0
+
+
+def test_a_websocket_passes_with_its_bound_secret(online, online_yard, site):
+    def shout_back(handler):
+        handler.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\nhello;")
+        handler.wfile.write(handler.rfile.readline().upper())
+        handler.close_connection = True
+
+    api = site("live.test")
+    api.files["/socket"] = shout_back
+    online_yard.secrets.put("LIVE_KEY", "l1ve-value", hosts=[api.authority])
+    box = online(allow=[api.url], secrets=["LIVE_KEY"])
+    assert output(box.exec(["python3", "-c", UPGRADE, api.host, str(api.port)])) == "hello;FRAME\n"
+    assert api.requests[0][1]["X-Key"] == "l1ve-value"
 
 
 def test_failures_name_their_cause(online, site):

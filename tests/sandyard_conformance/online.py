@@ -40,6 +40,7 @@ def online(target, online_yard):
 @pytest.fixture
 def site(internet):
     """Starts sites, which go when the test ends."""
+    internet.resolver.asked.clear()
     with contextlib.ExitStack() as stack:
         yield lambda host, **options: stack.enter_context(internet.site(host, **options))
 

@@ -144,6 +144,15 @@ def test_rotation_and_deletion_reach_a_running_sandbox(secrets, online):
         box.start()
 
 
+@pytest.mark.parametrize("scope", ["workspace", "filesystem"])
+def test_secret_files_stay_out_of_snapshots(secrets, online, online_yard, scope):
+    secrets.put("KEY", "s3cret-value")
+    box = online(secrets=[{"name": "KEY", "file": path} for path in ("key", "/workspace/key")])
+    output(box.exec("touch kept"))
+    with online_yard.create(snapshot=box.snapshot(scope=scope).id, secrets=[]) as copy:
+        assert output(copy.exec("ls; test ! -e /run/sandyard/secrets/key")) == "kept\n"
+
+
 def test_many_rotations_of_one_secret_do_not_unmask_another(secrets, online):
     for name in ("STEADY", "BUSY"):
         secrets.put(name, f"{name}-value")
