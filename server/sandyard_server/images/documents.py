@@ -66,7 +66,7 @@ class Platform(Document):
 class Descriptor(Document):
     digest: Digest
     size: int = Field(ge=0)
-    media_type: str = Field("", alias="mediaType")
+    media_type: str = Field(default="", alias="mediaType")
     platform: Platform = Platform()
     annotations: dict[str, str] = {}
 
@@ -81,11 +81,11 @@ class Manifest(Document):
 
 
 class _Runtime(Document):
-    env: list[str] = Field([], alias="Env")
-    user: str = Field("", alias="User")
-    cwd: str = Field("", alias="WorkingDir")
-    entrypoint: list[str] = Field([], alias="Entrypoint")
-    cmd: list[str] = Field([], alias="Cmd")
+    env: list[str] = Field(default=[], alias="Env")
+    user: str = Field(default="", alias="User")
+    cwd: str = Field(default="", alias="WorkingDir")
+    entrypoint: list[str] = Field(default=[], alias="Entrypoint")
+    cmd: list[str] = Field(default=[], alias="Cmd")
 
 
 class _RootFs(Document):
