@@ -247,7 +247,7 @@ def test_links_do_not_get_around_the_path_policy(create):
     ):
         with pytest.raises(PermissionDenied):
             forbidden()
-    assert shell(box, "ls /tmp/inner; cat /tmp/in/a /tmp/in/out/b").split() == ["s", "a", "b"]
+    assert shell(box, "cd /tmp/inner; echo *; cat /tmp/in/a /tmp/in/out/b").split() == ["s", "a", "b"]
 
 
 def test_a_patch_adds_updates_moves_and_deletes(box):

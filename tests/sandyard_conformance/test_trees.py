@@ -85,7 +85,7 @@ def test_members_that_would_escape_are_refused_by_name(box):
             "in",
             archive(("door", {"type": tarfile.SYMTYPE, "linkname": "/tmp/outside"}), ("door/file", b"x")),
         )
-    assert shell(box, "ls /tmp/outside; cat /tmp/outside/file").split() == ["file", "kept"]
+    assert shell(box, "cd /tmp/outside; echo *; cat file").split() == ["file", "kept"]
 
 
 def test_an_archive_that_is_cut_short_leaves_no_short_file(box):

@@ -97,7 +97,7 @@ class Buckets:
         if errors is None:
             return
         if b"unknown flag" in errors:
-            raise Unsupported(f"buckets need rclone 1.71 or later, and {rclone} is older")
+            raise Unsupported(f"{rclone} is too old for buckets, which are tested with rclone 1.73")
         problem = f"cannot mount {bucket.name}: {programs.complaint(errors, _spellings(credentials))}"
         raise await remotes.failure(self._egress, field, hosts[0], problem, proxy.denials)
 
