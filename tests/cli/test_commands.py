@@ -91,6 +91,7 @@ def test_a_secret_comes_from_stdin_or_a_prompt_and_never_from_an_argument(cli, o
     assert "typed-value" not in on_terminal.terminal.expect("TYPED")
     assert process.wait(60) == 0
     assert create(secrets=["PIPED", "TYPED"]).exec('test "$PIPED $TYPED" = "piped-value typed-value"').ok
+    cli("secret", "put", "SPACED", input=b"pasted-value \n", says="white space")
     cli("secret", "put", "OTHER", "a-value", code=1, says="must not be an argument")
     assert {"PIPED", "TYPED"} <= set(cli("secret", "ls", "-q").split())
 
@@ -133,7 +134,8 @@ def test_the_operators_commands(cli, new_server, tmp_path):
 def test_images(cli, new_server, tmp_path):
     image = images.static()
     with Registry(tmp_path / "registry") as registry:
-        own = new_server({"images": {"registries": {registry.address: {"plain_http": True}}}})
+        listed = {"registries": {registry.address: {"plain_http": True}}}
+        own = new_server({"providers": {"local": {"images": listed}}})
         cli = functools.partial(cli, env=own.env)
         assert cli("image", "pull", registry.push(image, "cli/pulled:1")) == f"{image.id}\n"
     assert image.id in cli("image", "prune", says="freed")
@@ -142,3 +144,29 @@ def test_images(cli, new_server, tmp_path):
     assert cli("run", "--image", "cli/hello:1", "/hello", "there").split() == ["hello", "there"]
     cli("image", "rm", image.tag)
     assert cli("image", "ls").split()[-1] == "cli/hello:1"
+
+
+def test_top_and_watch_go_on_until_interrupted(on_terminal, launch, box):
+    top, watch = on_terminal("top", "--interval", "0.1"), launch("watch", box.id, "--json")
+    on_terminal.terminal.expect(box.id)
+    on_terminal.terminal.expect("%")
+    top.send_signal(signal.SIGINT)
+    on_terminal.terminal.expect("\x1b[?1049l")  # Leaves the alternate screen.
+    assert json.loads(watch.stdout.readline())["kind"] == "ready"
+    box.mkdir("made")
+    assert json.loads(watch.stdout.readline()) == {"kind": "created", "path": "made", "is_directory": True}
+    watch.send_signal(signal.SIGINT)
+    assert (top.wait(60), watch.wait(60), watch.stderr.read()) == (130, 130, b"")
+
+
+def test_a_slow_create_shows_progress_and_ctrl_c_undoes_it(on_terminal, new_server):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        registry = f"127.0.0.1:{silent.getsockname()[1]}"
+        own = new_server(
+            {"providers": {"local": {"images": {"registries": {registry: {"plain_http": True}}}}}}
+        )
+        process = on_terminal("create", "--address", own.address, "--image", f"{registry}/slow:1")
+        on_terminal.terminal.expect("/slow:1")
+        on_terminal.terminal.type("\x03")
+        assert process.wait(60) == 130
+        assert own.client().count() == 0

@@ -35,7 +35,7 @@ def test_a_stream_that_is_cut_forty_times_arrives_whole(server, box):
 def test_a_long_silent_command_survives_a_path_that_drops_idle_connections(server, box):
     # At the small size the path gives up sooner than any heartbeat comes, so the stream must be resumed.
     silence, idle = (420, 60) if FULL_SIZE else (2.5, 0.6)
-    with Relay(server, idle_seconds=idle) as relay, Client(relay.address) as far:
+    with Relay(server, idle_seconds=idle) as relay, Client(relay.address, connect_timeout=60) as far:
         result = far.get(box.id).exec(f"sleep {silence}; echo woke", timeout=600)
     assert (result.stdout, result.exit_code) == (b"woke\n", 0)
     assert bool(relay.idle_drops) != FULL_SIZE

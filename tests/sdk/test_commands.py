@@ -121,11 +121,13 @@ def test_a_wait_with_a_timeout_loses_nothing(handle):
     assert process.wait(0).stdout == b"over\n"
 
 
-def test_a_dropped_handle_does_not_hold_its_command_up(either, handle):
-    started = handle.spawn("head -c 100000000 /dev/zero").id
-    wait_until(lambda: not handle.processes(running_only=True), 120, "the command to end")
-    (process,) = handle.processes()
-    assert (process.id, process.result.stdout_size) == (started, 100_000_000)
+@pytest.mark.parametrize("connect", ["async"], indirect=True)
+def test_a_dropped_handle_ends_its_call(handle):
+    process = handle.spawn("sleep 600")
+    call = process._inner._reader._replies._call
+    del process
+    assert handle.processes(running_only=True)
+    assert call.cancelled()
 
 
 def test_python_and_shell_in_one_call(either, handle):

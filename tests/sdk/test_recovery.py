@@ -36,7 +36,7 @@ def test_commands_and_logs_ride_out_a_crash_and_a_shutdown(new_server):
 
 def test_the_allowance_starts_again_after_progress(connect, server, box):
     with Relay(server) as relay:
-        process = connect(relay.address, reconnect_timeout=1.5).get(box.id).spawn("cat", keep_stdin_open=True)
+        process = connect(relay.address, reconnect_timeout=0.5).get(box.id).spawn("cat", keep_stdin_open=True)
         near = box.attach(process.id)
         for _ in range(2):
             relay.cut()

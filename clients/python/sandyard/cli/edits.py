@@ -74,6 +74,8 @@ def watch(
 def _read_patch(file: str) -> str:
     with sys.stdin.buffer if file == "-" else open(file, "rb") as source:
         data = source.read(_MAX_PATCH_BYTES + 1)
+    if not data:
+        raise InvalidArgument.at("patch", "is empty")
     if len(data) > _MAX_PATCH_BYTES:
         raise InvalidArgument.at("patch", "is over 3 MiB")
     try:

@@ -40,8 +40,11 @@ def put(
     value = _read_value(name, from_file, from_env)
     if len(value) > _MAX_VALUE_BYTES:
         raise InvalidArgument.at("value", "is over 64 KiB")
+    value = value if raw else _as_typed(value)
+    if not raw and value != value.strip() and len(value.strip().splitlines()) <= 1:
+        output.note("the value starts or ends with white space, which is kept")
     with connect() as yard:
-        print(yard.secrets.put(name, value if raw else _as_typed(value), hosts=values.words(host)).name)
+        print(yard.secrets.put(name, value, hosts=values.words(host)).name)
 
 
 @app.command()
