@@ -29,7 +29,8 @@ class Page:
 
     def services(self) -> Iterator[str]:
         for index, service in enumerate(self.file.service):
-            yield f"\n## {service.name}\n\n{self.comment(6, index)}\n\n| call | takes, gives | contract |\n|---|---|---|"
+            yield f"\n## {service.name}\n\n{self.comment(6, index)}"
+            yield "\n| call | takes, gives | contract |\n|---|---|---|"
             for number, method in enumerate(service.method):
                 takes = "stream " * method.client_streaming + link(method.input_type, "request")
                 gives = "stream " * method.server_streaming + link(method.output_type, "reply")
