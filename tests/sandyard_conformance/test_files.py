@@ -47,7 +47,7 @@ def test_files_are_written_read_moved_and_removed(box):
     content = bytes(range(256)) * 40
     assert box.write_file("deep/er/a.bin", content).size == len(content)
     assert shell(box, "sha256sum < deep/er/a.bin").split()[0] == hashlib.sha256(content).hexdigest()
-    assert box.read_file("/workspace/deep/../deep/er/a.bin") == content
+    assert box.read_file(f"{box.info.image_config.cwd or '/workspace'}/deep/../deep/er/a.bin") == content
     assert box.read_file("deep/er/a.bin", offset=250, length=10) == content[250:260]
     assert box.read_file("deep/er/a.bin", offset=len(content) + 1) == b""
     assert box.read_file("deep/er/a.bin", length=0) == b""

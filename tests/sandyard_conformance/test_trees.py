@@ -96,5 +96,5 @@ def test_an_archive_that_is_cut_short_leaves_no_short_file(box):
 
 
 def test_what_an_archive_cannot_hold_is_reported(box, tmp_path):
-    box.run_python("import socket; socket.socket(socket.AF_UNIX).bind('/workspace/plug')")
+    box.exec(["python3", "-c", "import socket; socket.socket(socket.AF_UNIX).bind('plug')"])
     assert [item.path for item in box.download_tree(".", tmp_path).skipped] == ["plug"]

@@ -83,6 +83,7 @@ def test_every_form_reads_the_same(tmp_path, form, encoding, newline):
         ("m.toml", "version = 2", "version"),
         ("m.toml", "entries.a.local = 'absent'", "no file or folder"),
         ("m.toml", "entries.a.local = '..'", "outside"),
+        ("m.toml", "\n", "is empty"),
         ("m.ini", "", r"\.toml"),
     ],
 )

@@ -29,6 +29,8 @@ def read(path: Path) -> object:
         if len(raw) > _MAX_BYTES:
             raise ValueError(f"holds over {_MAX_BYTES >> 20} MiB")
         text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        if not text.strip():
+            raise ValueError("is empty")
         return parse(re.sub(r"\r+\n?", "\n", text))
     except OSError as error:
         raise InvalidArgument.at(str(path), f"cannot be read: {error.strerror}") from error
