@@ -4,7 +4,8 @@ import platform
 import subprocess
 from pathlib import Path
 
-from harness import images, require, require_root
+from harness import require, require_root
+from sandyard_conformance.images import cached
 
 NAME = "sandyard.test/engine:1"
 _PACKAGES = "docker.io,rootlesskit,slirp4netns,uidmap,iproute2,iptables,libcap2-bin,ca-certificates"
@@ -29,7 +30,7 @@ rm -f etc/resolv.conf etc/hostname
 
 def root_archive():
     """A tar of the root file system, built once."""
-    return images._cached("engine-1.tar", _bootstrap)
+    return cached("engine-1.tar", _bootstrap)
 
 
 def _bootstrap(path):
