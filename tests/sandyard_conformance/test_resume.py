@@ -46,14 +46,14 @@ def test_a_command_whose_reply_is_lost_runs_once(server, box, call):
     with Relay(server) as relay, Client(relay.address) as far, ThreadPoolExecutor(1) as pool:
         distant = far.get(box.id)
         relay.swallowing = True
-        pending = pool.submit(getattr(distant, call), "echo x >>/tmp/once; echo done")
+        pending = pool.submit(getattr(distant, call), "echo x >>once; echo done")
         try:
-            wait_until(lambda: box.exec("test -s /tmp/once").ok, 60, "the command to run")
+            wait_until(lambda: box.exec("test -s once").ok, 60, "the command to run")
         finally:
             relay.cut()
         result = pending.result(60)
     assert (result.stdout, result.exit_code) == (b"done\n", 0)
-    assert box.exec("cat /tmp/once").stdout == b"x\n"
+    assert box.exec("cat once").stdout == b"x\n"
 
 
 def test_a_create_whose_reply_is_lost_makes_one_sandbox(server, yard, create):
