@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import signal
 import time
@@ -14,8 +15,8 @@ import pytest
 
 from agents import stage
 from agents.stage import await_state, log_of, scripted
-from harness import wait_until
-from sandyard import AgentError, NotFound, SandboxNotRunning
+from harness import FULL_SIZE, wait_until
+from sandyard import Aborted, AgentError, FailedPrecondition, NotFound, SandboxNotRunning
 
 
 def is_gone(agent):
@@ -116,6 +117,29 @@ def test_an_instance_follows_what_happens_to_its_sandbox(yard, server, target, d
     for sandbox, agent in ((box, own), (lent, borrower)):
         sandbox.delete()
         wait_until(lambda agent=agent: is_gone(agent))
+
+
+def test_racing_calls_leave_one_process_and_then_none(yard, deploy):
+    agent = deploy(idle_timeout=0.05)
+    box, choose = yard.get(agent.info.sandbox_id), random.Random(7).choice
+    calls = [
+        agent.stop,
+        agent.start,
+        box.stop,
+        lambda: agent.send("exit 1"),
+        *[lambda: agent.send("echo")] * 3,
+    ]
+
+    def attempt(call):
+        with contextlib.suppress(FailedPrecondition, NotFound, Aborted):
+            call()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(attempt, [choose(calls) for _ in range(400 if FULL_SIZE else 30)]))
+        agent.start()
+        assert agent.send("sh cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -cx agent..y").text == "1"
+        list(pool.map(attempt, [*calls, agent.delete, *calls]))
+    assert is_gone(agent) and yard.get(box.id).state == "deleted"
 
 
 def test_following_a_log_goes_on_through_a_stop_and_ends_with_the_instance(deploy):

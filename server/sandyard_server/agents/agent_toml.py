@@ -155,6 +155,8 @@ def _load(data: bytes) -> dict[str, Any]:
             if re.search("= *[\u2018\u201c]", text)
             else ""
         )
+        if "\u00a0" in text:
+            hint += "; it holds a no-break space, which TOML does not take for a space"
         raise InvalidArgument.at(FILE_NAME, f"is not valid TOML: {error}{hint}") from None
 
 

@@ -35,6 +35,7 @@ from sandyard_server.agents.wiring import Wiring, card_for_peers
 from sandyard_server.network.forward import forward
 
 _MAX_CALL = 64 << 20
+_ONE_WRITE = 64 << 10
 _EXTENDED_CARD_PATHS = ("/v1/card", "/extendedAgentCard", "/agent/authenticatedExtendedCard")
 _EXTENDED_CARD_METHODS = ("agent/getAuthenticatedExtendedCard", "GetExtendedAgentCard")
 _HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -182,10 +183,13 @@ async def _relay_call(
     request: web.BaseRequest, instance: Instance, run: Run, body: bytes, token: str
 ) -> web.StreamResponse:
     """Passes a call over a connection that is kept open, and its answer back as it comes."""
-    async with run.http.request("POST", run.card.rpc_path, body, _headers_in(request, token)) as answer:
+    query = request.rel_url.raw_query_string
+    target = f"{run.card.rpc_path.partition('?')[0]}?{query}" if query else run.card.rpc_path
+    async with run.http.request("POST", target, body, _headers_in(request, token)) as answer:
         headers = _INERT | {name: answer.headers[name] for name in _SENT_OUT if name in answer.headers}
-        observer = _TaskObserver(instance, streamed=answer.content_type == "text/event-stream")
-        if answer.content.is_eof():
+        streamed = answer.headers.get("Content-Type", "").startswith("text/event-stream")
+        observer = _TaskObserver(instance, streamed=streamed)
+        if not streamed and 0 < (answer.content_length or 0) <= _ONE_WRITE:
             observer.feed(whole := await answer.read())
             observer.finish()
             return web.Response(status=answer.status, body=whole, headers=headers)

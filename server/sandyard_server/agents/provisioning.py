@@ -23,7 +23,7 @@ from sandyard_server.agents.run import last_lines
 from sandyard_server.caller import Caller
 from sandyard_server.providers.connection import Attributes, FileAccess, Reading
 from sandyard_server.sandboxes import Live, Sandboxes, starts
-from sandyard_server.sandboxes.lifecycle import describe_result
+from sandyard_server.sandboxes.endings import describe_result
 from sandyard_server.snapshots import Snapshots
 
 #: Takes a step's description as text, and a command's output as bytes.

@@ -12,7 +12,7 @@ from sandyard_server.agents.a2a.client import A2AClient
 from sandyard_server.agents.a2a.http import AgentHttp
 from sandyard_server.agents.extensions.operations import Extensions
 from sandyard_server.sandboxes import Live, Sandboxes
-from sandyard_server.sandboxes.lifecycle import describe_result
+from sandyard_server.sandboxes.endings import describe_result
 from sandyard_server.tasks import Tasks
 
 #: Some servers listen a moment before their routes exist.
