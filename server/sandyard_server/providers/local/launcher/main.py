@@ -26,7 +26,12 @@ def main() -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.closerange(descriptor, descriptor + 1)
-    control = socket.socket(fileno=0)
+    # A server that is killed resets the socket.
+    with suppress(ConnectionError):
+        _take_requests(socket.socket(fileno=0))
+
+
+def _take_requests(control: socket.socket) -> None:
     if sys.argv[-1] == "unshare":
         try:
             linux.unshare(linux.NEWUSER)

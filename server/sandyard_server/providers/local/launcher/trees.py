@@ -48,16 +48,28 @@ def remove(path: str, *, only_if_quick: bool = False) -> None:
                 os.unlink(names[-1], dir_fd=folder)
             except FileNotFoundError:
                 pass
-            except IsADirectoryError:
+            except (IsADirectoryError, PermissionError):
+                if _removed_empty(folder, names[-1]):
+                    names.pop()
+                    continue
                 folder = _step(folder, names[-1])
                 above.append((here, names))
                 here, names = os.fstat(folder), os.listdir(folder)
-                if here.st_dev != above[0][0].st_dev:
-                    raise OSError(errno.EBUSY, "something is still mounted in it", path) from None
                 continue
             names.pop()
     finally:
         os.close(folder)
+
+
+def _removed_empty(folder: int, name: str) -> bool:
+    """A mount point raises EBUSY, so nothing that is mounted is ever entered."""
+    try:
+        os.rmdir(name, dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
 
 
 def _step(folder: int, name: str) -> int:
