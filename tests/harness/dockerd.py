@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -39,7 +40,9 @@ class Dockerd:
 
     def __enter__(self):
         # Socket paths hold 107 bytes, and containerd's are long.
-        self.root = Path(tempfile.mkdtemp(prefix="yard-dockerd-", dir="/var/tmp"))
+        # The name is also containerd's namespace, which mkdtemp's underscores can make invalid.
+        self.root = Path(f"/var/tmp/yard-dockerd-{secrets.token_hex(4)}")
+        self.root.mkdir(mode=0o700)
         self.socket = self.root / "docker.sock"
         self.url = f"unix://{self.socket}"
         transport = httpx.HTTPTransport(
