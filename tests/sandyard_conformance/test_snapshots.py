@@ -11,7 +11,7 @@ PROJECT = """
 mkdir -p src/empty .git/objects closed; echo code >src/main.py; printf '#!/bin/sh\\n' >run; chmod 750 run
 ln -s src/main.py near; ln -s /usr/bin/env far; ln -s nowhere dangling; ln src/main.py hard; mkfifo pipe
 echo odd >"$(printf 'odd \\351\\n.')"; echo object >.git/objects/a; chmod 444 .git/objects/a
-touch closed/file; chmod 555 closed; touch -d '2001-02-03 04:05:06.789' src/main.py src
+touch closed/file; chmod 555 closed; touch -d '2001-02-03 04:05:06.789' src/main.py hard src
 """
 DESCRIBE = """
 find . -mindepth 1 -printf '%p %y %m %U:%G %n %l %T@\\n' | sort | od -c

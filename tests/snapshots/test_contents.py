@@ -147,10 +147,12 @@ def test_an_export_is_a_tar_archive_that_imports_again(yard, create, box):
 
 
 @pytest.mark.targets("docker")
-def test_a_workspace_snapshot_moves_between_providers(yard, create, box):
+def test_a_workspace_snapshot_moves_between_providers(new_server, create):
+    yard = new_server({"providers": {"local": {"enabled": True}}}).client()
+    box = create(on=yard)
     shell(box, "echo there >file")
     export = b"".join(yard.snapshots.stream(box.snapshot(scope="workspace").id))
     with yard.create(provider="local", snapshot=yard.snapshots.load(export).id) as local:
         shell(local, "echo and back >>file")
         saved = local.snapshot(scope="workspace")
-    assert shell(create(snapshot=saved.id), "cat file") == "there\nand back\n"
+    assert shell(create(on=yard, snapshot=saved.id), "cat file") == "there\nand back\n"
