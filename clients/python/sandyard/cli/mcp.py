@@ -1,0 +1,79 @@
+"""`sandyard mcp`."""
+
+import asyncio
+import signal
+import threading
+from concurrent.futures import Future
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from sandyard.cli import values
+from sandyard.cli.connection import connect, connect_or_embed
+from sandyard.cli.execute import _renewing
+from sandyard.cli.options import SandboxFlags, with_sandbox_flags
+from sandyard.errors import FailedPrecondition, InvalidArgument
+
+app = typer.Typer()
+
+
+@app.command()
+@with_sandbox_flags
+def mcp(
+    flags: SandboxFlags,
+    sandbox: Annotated[
+        str | None, Option("--sandbox", metavar="SANDBOX", help="Use this sandbox, and keep it afterwards.")
+    ] = None,
+    max_output: Annotated[
+        int, Option(metavar="CHARACTERS", min=100, max=1_000_000, help="The most that a tool returns.")
+    ] = 20_000,
+    max_timeout: Annotated[str, Option(metavar="TIME", help="The longest that a command may take.")] = "10m",
+    config: Annotated[Path | None, Option(metavar="FILE", help="The config of an embedded server.")] = None,
+) -> None:
+    """Serve tools over stdio for one sandbox, which ends with the session. It needs no running server."""
+    from sandyard._spec import make_spec
+
+    if not (find_spec("mcp") and find_spec("mcp_types")):
+        raise FailedPrecondition("`mcp` needs version 2 of the MCP package: pip install 'sandyard[mcp]'")
+    if not (longest := values.duration(max_timeout, "--max-timeout")):
+        raise InvalidArgument.at("--max-timeout", "must be above zero")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    spec = make_spec(flags.options())
+    if sandbox is not None:
+        if spec.ByteSize() or flags.manifest or config:
+            raise InvalidArgument.at("--sandbox", "takes no flags that describe a new sandbox")
+        with connect() as yard:
+            _serve(yard.address, yard.get(sandbox).id, max_output, longest)
+        return
+    roots = [mount.host_path for mount in spec.mounts if mount.host_path]
+    with (
+        connect_or_embed(config, {"workspace": {"host_roots": roots}} if roots else {}) as yard,
+        yard.create(spec=spec, manifest=flags.manifest) as box,
+        _renewing(box, flags.ttl is None and flags.profile is None),
+    ):
+        _serve(yard.address, box.id, max_output, longest)
+
+
+def _serve(address: str, sandbox_id: str, max_output: int, max_timeout: float) -> None:
+    from sandyard import AsyncClient
+    from sandyard.integrations.mcp import make_server
+
+    async def serve() -> None:
+        async with AsyncClient(address) as yard:
+            box = await yard.get(sandbox_id)
+            await make_server(box, max_output=max_output, max_timeout=max_timeout).run_stdio_async()
+
+    def run() -> None:
+        try:
+            ended.set_result(asyncio.run(serve()))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    # A read of stdin cannot be cancelled, so this thread stays free to clean up after a signal.
+    ended: Future[None] = Future()
+    threading.Thread(target=run, daemon=True).start()
+    ended.result()
