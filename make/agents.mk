@@ -1,6 +1,10 @@
-.PHONY: pin-agents
+.PHONY: pin-agents stress-agents
 
 pin: pin-agents
+stress: stress-agents
+
+stress-agents: setup
+	SANDYARD_TEST_FULL_SIZE=1 pytest --timeout 900 tests/agents -k "silences or racing or docker_engine"
 
 # The environments of the real agents that the tests deploy.
 pin-agents: | $(BIN)/uv

@@ -10,7 +10,7 @@ import pytest
 
 from agents import stage
 from agents.stage import scripted
-from harness import REPOSITORY, engine_image, images, wait_until
+from harness import FULL_SIZE, REPOSITORY, engine_image, images, wait_until
 from sandyard import AgentError, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unsupported
 
 
@@ -297,9 +297,16 @@ def test_a_dockerfile_is_built_once(yard, deploy, target):
 
 @pytest.mark.targets("docker")
 @pytest.mark.timeout(600)
-def test_an_agent_can_ask_for_a_docker_engine_and_another_installs_into_a_container(target, new_server):
+def test_an_agent_can_ask_for_a_docker_engine(target, new_server):
     target.daemon.import_root(engine_image.root_archive(), engine_image.NAME)
     yard = new_server({"providers": {"docker": {"engine_image": engine_image.NAME}}}).client()
+    own = yard.agents.deploy(scripted("docker_engine = true"))
+    assert own.send("sh test -S ${DOCKER_HOST#unix://} && echo there").text == "there"
+    if FULL_SIZE:
+        check_an_install_into_a_container(yard)
+
+
+def check_an_install_into_a_container(yard):
     card = json.dumps({"name": "in a container", "url": "/"})
     source = yard.agents.deploy(scripted(**{".well-known/agent.json": card}), env={"CARD": "installs"})
     box = yard.create(image=engine_image.NAME, docker_engine=True)
@@ -308,9 +315,6 @@ def test_an_agent_can_ask_for_a_docker_engine_and_another_installs_into_a_contai
     assert started.exit_code == 0, started.stderr
     installed = yard.agents.deploy(install_from=source.id, sandbox=box.id, container="app")
     assert installed.card["name"] == "in a container"
-
-    own = yard.agents.deploy(scripted("docker_engine = true"))
-    assert own.send("sh test -S ${DOCKER_HOST#unix://} && echo there").text == "there"
 
 
 def test_without_a_builder_a_dockerfile_is_refused_or_passed_over_aloud(deploy):
