@@ -171,8 +171,10 @@ def test_everything_survives_a_killed_server(new_server, model):
     os.kill(process_with(mark), signal.SIGKILL)
     server.start()
 
+    updates = running.attach(task_id)
+    assert next(updates).state == "working"
     stage.open_gate(yard, running, "later")
-    assert list(running.attach(task_id))[-1].text == "finished"
+    assert list(updates)[-1].text == "finished"
     assert (
         httpx.get(f"{url}/.well-known/agent.json", trust_env=False, timeout=60).json()["url"] == f"{url}/a2a"
     )

@@ -66,6 +66,8 @@ class Handler(BaseHTTPRequestHandler):
             return (
                 self.reply(result=found) if found else self.reply(error={"code": -32001, "message": "none"})
             )
+        if not call["method"].startswith("message/"):
+            return self.reply(error={"code": -32601, "message": "no such method"})
         word, _, rest = call["params"]["message"]["parts"][0]["text"].partition(" ")
         task_id = f"t{len(calls)}"
         calls.append(word)
