@@ -1,7 +1,11 @@
 /* The command line. docs/guest.md lists the options. */
+#include "address.h"
 #include "relay.h"
 #include "serve.h"
+#include "user.h"
 
+#include <arpa/inet.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
@@ -103,10 +107,38 @@ static int install(const char *path) {
     return 0;
 }
 
+/* Writes `USER FOLDER`, as a container runtime chose them, in the form that an image would state them. */
+static int describe(const char *path) {
+    static User user;
+    char uid[16], group[16] = "", folder[PATH_MAX];
+    snprintf(uid, sizeof uid, "%u", (unsigned)getuid());
+    if (user_find(uid, &user) || user.gid != getgid())
+        snprintf(group, sizeof group, ":%u", (unsigned)getgid());
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0644);
+    if (fd < 0 || !getcwd(folder, sizeof folder) || dprintf(fd, "%s%s %s", uid, group, folder) < 0)
+        die("cannot describe itself in %s: %s", path, strerror(errno));
+    return 0;
+}
+
+/* Exits with 0 if a TCP connection opens within two seconds, and with 1 if not. */
+static int reach(const char *host, const char *port) {
+    uint8_t ip[16];
+    bool v6 = strchr(host, ':');
+    if (inet_pton(v6 ? AF_INET6 : AF_INET, host, ip) != 1) die("%s is not an IP address", host);
+    Address address = address_of((Bytes){ip, v6 ? 16 : 4}, (uint16_t)number("port", port, 65535));
+    struct pollfd wait = {socket(address.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0), POLLOUT, 0};
+    if (wait.fd < 0) die("cannot make a socket: %s", strerror(errno));
+    if (connect(wait.fd, &address.any, address.size) && errno != EINPROGRESS) return 1;
+    return poll(&wait, 1, 2000) != 1 || wait.revents != POLLOUT;
+}
+
 int main(int count, char **arguments) {
     const char *verb = count > 1 ? arguments[1] : "";
     if (!strcmp(verb, "serve")) run_serve(arguments + 2);
     if (!strcmp(verb, "relay") && count == 3) run_relay(arguments[2]);
     if (!strcmp(verb, "install") && count == 3) return install(arguments[2]);
-    die("usage: sandyard-guest serve OPTION... | relay ADDRESS | install FOLDER");
+    if (!strcmp(verb, "describe") && count == 3) return describe(arguments[2]);
+    if (!strcmp(verb, "reach") && count == 4) return reach(arguments[2], arguments[3]);
+    die("usage: sandyard-guest serve OPTION... | relay ADDRESS | install FOLDER | describe FILE | reach IP "
+        "PORT");
 }
