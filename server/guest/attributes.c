@@ -36,6 +36,9 @@ Attributes attributes_of(const struct stat *status) {
 static void change_owner(int fd, const struct stat *status, const Attributes *attributes) {
     if (status->st_uid == attributes->uid && status->st_gid == attributes->gid) return;
     if (!fchownat(fd, "", attributes->uid, attributes->gid, AT_EMPTY_PATH)) return;
+    /* Older gVisor takes no O_PATH descriptor there. */
+    bool by_name = errno == EBADF && !S_ISLNK(status->st_mode);
+    if (by_name && !chown(descriptor_path(fd), attributes->uid, attributes->gid)) return;
     job_fail(errno, errno == EINVAL ? "its owner is not among the ids that this sandbox has" : NULL);
 }
 

@@ -137,8 +137,15 @@ static void write_hard_link(const Member *member) {
 static void write_special(const Member *member) {
     clear_name();
     must(member->type == S_IFLNK ? symlinkat(member->target, parent, name) : mkfifoat(parent, name, 0600));
+    const Attributes *wanted = &member->attributes;
+    if (member->type == S_IFLNK) {
+        /* Older gVisor changes a link only by name. A failure shows when the handle is tried below. */
+        struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, wanted->time};
+        if (!wanted->has_owner || !fchownat(parent, name, wanted->uid, wanted->gid, AT_SYMLINK_NOFOLLOW))
+            if (wanted->has_time) utimensat(parent, name, times, AT_SYMLINK_NOFOLLOW);
+    }
     int handle = must(openat(parent, name, O_PATH | O_NOFOLLOW));
-    apply_attributes(handle, &member->attributes);
+    apply_attributes(handle, wanted);
     close(handle);
 }
 
