@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 
 import pytest
@@ -18,6 +19,8 @@ def main(names: list[str]) -> int:
     home = environment("benchmarks", with_sandyard=True)
     if sys.prefix != str(home):
         os.execv(home / "bin/python", [home / "bin/python", "-m", "benchmarks", *names])
+    # So that daemons and sandboxes are cleaned up after a `kill` too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     report = Report()
     for name in names or SECTIONS:
         print(f"measuring {name}", file=sys.stderr)

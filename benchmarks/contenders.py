@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import os
 import shlex
 import tarfile
 import tempfile
@@ -123,6 +124,7 @@ class SweRex(Contender):
         self._image = image
 
     def start(self) -> Any:
+        os.environ["SWE_REX_LOG_STREAM_LEVEL"] = "CRITICAL"
         from swerex.deployment.docker import DockerDeployment
 
         quiet = logging.Logger("quiet", logging.CRITICAL)
@@ -155,8 +157,9 @@ class OpenAiAgents(Contender):
     name = "openai-agents"
 
     def __init__(self, url: str, image: str) -> None:
-        from agents import set_tracing_disabled
         from agents.sandbox.sandboxes.docker import DockerSandboxClient, DockerSandboxClientOptions
+
+        from agents import set_tracing_disabled
 
         set_tracing_disabled(True)
         self._api = docker.DockerClient(url)

@@ -68,7 +68,7 @@ def report(error: BaseException, work: str) -> str:
 
 
 async def wait_for_result(task: asyncio.Future[T]) -> T:
-    """Waits for another owner's task. Its cancellation becomes an error, so a handler still sends a status."""
+    """Waits for another owner's task. Its cancellation becomes an error, so a caller gets a status."""
     if not task.done():
         await asyncio.wait([task])
     if task.cancelled():

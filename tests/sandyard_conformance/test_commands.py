@@ -127,7 +127,8 @@ def test_a_command_whose_supervisor_is_killed_is_lost_not_successful(box):
 
 @pytest.mark.needs("streaming", "no_network")
 def test_common_ports_are_free_and_freeing_them_harms_nothing(box):
-    serve = "import socket,sys,time; s=socket.create_server(('',int(sys.argv[1]))); print('up',flush=True); time.sleep(300)"
+    serve = "import socket,sys,time; s=socket.create_server(('',int(sys.argv[1])))\n"
+    serve += "print('up',flush=True); time.sleep(300)"
     servers = [box.spawn(["python3", "-c", serve, port]) for port in ("8000", "8080")]
     for server in servers:
         assert next(server).data.startswith(b"up")
@@ -223,7 +224,8 @@ def test_the_process_limit_holds_and_a_kill_still_works(create):
 
 @pytest.mark.needs("stats")
 def test_stats_show_work_and_memory(box):
-    busy = "import time\nb=b'x'*(48<<20)\nwhile time.process_time()<0.3: pass\nprint(flush=True); time.sleep(300)"
+    busy = "import time\nb=b'x'*(48<<20)\nwhile time.process_time()<0.3: pass\n"
+    busy += "print(flush=True); time.sleep(300)"
     next(box.spawn(["python3", "-c", busy]))
     stats = wait_until(lambda: (now := box.stats()).memory_bytes > 48 << 20 and now, 120)
     assert stats.cpu_time.ToNanoseconds() > 0.2e9

@@ -60,10 +60,10 @@ def test_bytes_that_are_no_message_are_bad_input(server):
     assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_the_largest_command_that_is_allowed_runs(box):
-    arguments = ["x" * 131_071] * 7
+def test_a_command_of_megabytes_runs(box):
+    arguments = ["x" * 131_071] * 10
     env = {f"V{n}": "y" * 130_000 for n in range(4)}
     result = box.exec(
         ["sh", "-c", "echo $# ${#1} ${#V3}; wc -c", "sh", *arguments], env=env, stdin=bytes(3 << 20)
     )
-    assert result.stdout.split() == [b"7", b"131071", b"130000", b"3145728"]
+    assert result.stdout.split() == [b"10", b"131071", b"130000", b"3145728"]

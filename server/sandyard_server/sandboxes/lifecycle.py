@@ -20,7 +20,7 @@ from sandyard.v1.sandbox_pb2 import Ending, Sandbox
 from sandyard.v1.sandbox_service_pb2 import CreateSandboxRequest
 from sandyard_server.providers import BackingGone, Launch, Placement
 from sandyard_server.providers.registry import Providers
-from sandyard_server.sandboxes.endings import describe_result, expiry, failed_start  # noqa: F401
+from sandyard_server.sandboxes.endings import expiry, failed_start
 from sandyard_server.sandboxes.features import Feature, Live
 from sandyard_server.sandboxes.logs import Logs
 from sandyard_server.sandboxes.main_command import MainCommands

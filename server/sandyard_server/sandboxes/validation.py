@@ -11,6 +11,8 @@ ID_PREFIX = "sb-"
 MAX_INPUT = 3 * MIB
 #: A record must fit into a reply that default clients accept, with room to spare.
 _MAX_SPEC = 2 * MIB
+#: Linux usually allows this much for arguments and variables together.
+_MAX_ARGV = 2 * MIB
 _LIMIT_RANGES = {
     "cpus": (0.01, 1024),
     "memory_mib": (8, 1 << 24),
@@ -60,8 +62,8 @@ def check_command(field: str, command: Command, *, may_be_empty: bool = False) -
         raise InvalidArgument.at(f"{field}.argv", "the program's name is empty")
     checks.count(f"{field}.argv", argv, 65536)
     total = sum(checks.text(f"{field}.argv", argument, MAX_ARGUMENT) for argument in argv)
-    if total > MIB:
-        raise InvalidArgument.at(f"{field}.argv", f"holds {total:,} bytes; the limit is {MIB:,}")
+    if total > _MAX_ARGV:
+        raise InvalidArgument.at(f"{field}.argv", f"holds {total:,} bytes; the limit is {_MAX_ARGV:,}")
     checks.text(f"{field}.shell", command.shell, MAX_ARGUMENT)
     checks.environment(f"{field}.env", command.env)
     checks.text(f"{field}.cwd", command.cwd, MAX_PATH)

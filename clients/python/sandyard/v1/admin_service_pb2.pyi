@@ -30,7 +30,7 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     """The same as NORMAL in a request."""
     ROLE_READ_ONLY: _Role.ValueType  # 1
-    """Read its tenant's resources, logs and files, and change nothing."""
+    """Read its tenant's resources, logs and commands' output, but no file, and change nothing."""
     ROLE_NORMAL: _Role.ValueType  # 2
     """Everything with its tenant's resources."""
     ROLE_ADMIN: _Role.ValueType  # 3
@@ -42,7 +42,7 @@ class Role(_Role, metaclass=_RoleEnumTypeWrapper):
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """The same as NORMAL in a request."""
 ROLE_READ_ONLY: Role.ValueType  # 1
-"""Read its tenant's resources, logs and files, and change nothing."""
+"""Read its tenant's resources, logs and commands' output, but no file, and change nothing."""
 ROLE_NORMAL: Role.ValueType  # 2
 """Everything with its tenant's resources."""
 ROLE_ADMIN: Role.ValueType  # 3

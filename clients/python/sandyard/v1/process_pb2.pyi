@@ -87,7 +87,8 @@ class Command(_message.Message):
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. A bare name is looked up in PATH.
-        At most 65,536 items, 131,071 bytes each and 1 MiB in all.
+        At most 65,536 items, 131,071 bytes each and 2 MiB in all. What the kernel finds too long,
+        with the variables, fails to start.
         """
 
     @_builtins.property
