@@ -114,7 +114,11 @@ class Tokens:
                 db.execute("UPDATE tokens SET record = ? WHERE id = ?", [token.SerializeToString(), token_id])
             return token
 
-        return await self._store.write(write, durable=True)
+        try:
+            return await self._store.write(write, durable=True)
+        finally:
+            # A repeated create that was ahead in the queue has admitted it again.
+            self._withdraw(token_id)
 
     def _admit(self, digest: bytes, token: Token) -> None:
         if not token.HasField("revoke_time"):

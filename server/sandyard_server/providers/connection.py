@@ -113,7 +113,7 @@ class Connection(ABC):
         """Has the sandbox end itself after this long, where it can, in case the server never returns."""
 
     async def remember(self, key: str, value: bytes) -> None:
-        """Keeps a value in the sandbox's memory, out of its workload's reach, until it stops. 1 MiB in all."""
+        """Keeps a value in the guest's memory, out of the workload's reach, until it stops. 1 MiB in all."""
         _lacking("ephemeral variables")
 
     async def recall(self, key: str) -> bytes | None:
@@ -168,13 +168,13 @@ class Connection(ABC):
     def read_tree(
         self, access: FileAccess, root: bytes, *, exclude: Sequence[bytes] = (), cross_mounts: bool = True
     ) -> AsyncGenerator[TreeEntry | bytes, None]:
-        """Yields parents before children, and follows no symlink below `root`. `exclude` is relative to it."""
+        """Yields parents before children, and follows no symlink. `exclude` is relative to `root`."""
         _lacking("trees")
 
     async def write_tree(
         self, access: FileAccess, root: bytes, members: AsyncIterable[TreeEntry | bytes], *, keep_owners: bool
     ) -> None:
-        """Merges members into `root`, which is made if missing. None lands outside it, whatever links exist."""
+        """Merges members into `root`, which is made if missing. No link lets one land outside it."""
         _lacking("trees")
 
     def watch(self, access: FileAccess, path: bytes, *, recursive: bool) -> AsyncGenerator[FileChange, None]:

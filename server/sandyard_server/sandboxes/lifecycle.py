@@ -207,11 +207,7 @@ class Lifecycle:
         entry.leaving = True
         try:
             if ask_features and entry.state == pb.SANDBOX_STATE_RUNNING:
-                # A sandbox that cannot be reached has nothing to hand over, and must still be deletable.
-                with contextlib.suppress(*([Unavailable] if deleting else [])):
-                    live = await self.adopt(entry)
-                    for feature in reversed(self._features):
-                        await feature.stopping(live, deleting=deleting)
+                await self._hand_over(entry, ending, deleting)
             sandbox = entry.draft()
             sandbox.state = state
             if sandbox.HasField("ending") and entry.state != pb.SANDBOX_STATE_STOPPING:
@@ -228,6 +224,18 @@ class Lifecycle:
             await self._roster.commit_if_room(entry, sandbox)
         finally:
             entry.leaving = False
+
+    async def _hand_over(self, entry: Entry, ending: Ending, deleting: bool) -> None:
+        try:
+            live = await self.adopt(entry)
+            for feature in reversed(self._features):
+                await feature.stopping(live, deleting=deleting)
+        except SandyardError as error:
+            # An unreachable sandbox must still be deletable, and nobody would retry after a main command.
+            unreachable = deleting and isinstance(error, Unavailable)
+            if not (unreachable or ending.reason == pb.END_REASON_MAIN_ENDED):
+                raise
+            self._logs.note(entry.sandbox.id, "warning", f"it ends without its last save: {error.message}")
 
     async def _disconnect(self, entry: Entry) -> None:
         live, entry.live = entry.live, None
