@@ -13,24 +13,16 @@ class Bridge:
     """Listens in the namespace of process `source`, and connects in that of `target`. None means ours."""
 
     def __init__(self, source, target, address, port=0):
-        with ThreadPoolExecutor(1, initializer=_enter, initargs=[source]) as thread:
-            self._listener = thread.submit(socket.create_server, ("127.0.0.1", port)).result()
+        self._listener = inside(source, socket.create_server, ("127.0.0.1", port))
         self.port = self._listener.getsockname()[1]
         self._open = set()
-        #: While set, callers are turned away.
-        self.blocked = False
         threading.Thread(target=self._accept, args=(target, address), daemon=True).start()
 
-    def cut(self):
-        """Breaks every open connection."""
-        for connection in list(self._open):
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-
     def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
+        for each in (self._listener, *self._open.copy()):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        self.cut()
 
     def _accept(self, target, address):
         # Threads inherit the namespace of the one that starts them.
@@ -42,13 +34,18 @@ class Bridge:
 
     def _carry(self, caller, address):
         with caller, contextlib.suppress(OSError), socket.create_connection(address) as callee:
-            if not self.blocked:
-                self._open |= {caller, callee}
-                back = threading.Thread(target=_pump, args=(callee, caller), daemon=True)
-                back.start()
-                _pump(caller, callee)
-                back.join()
-                self._open -= {caller, callee}
+            self._open |= {caller, callee}
+            back = threading.Thread(target=_pump, args=(callee, caller), daemon=True)
+            back.start()
+            _pump(caller, callee)
+            back.join()
+            self._open -= {caller, callee}
+
+
+def inside(pid, function, *arguments):
+    """Calls the function in a thread that has entered the network of process `pid`."""
+    with ThreadPoolExecutor(1, initializer=_enter, initargs=[pid]) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def _enter(pid):

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from sandyard.errors import ProviderError, SandyardError, Unsupported
 from sandyard.v1 import provider_pb2 as pb
 from sandyard.v1.process_pb2 import Command
-from sandyard.v1.sandbox_pb2 import Sandbox
+from sandyard.v1.sandbox_pb2 import Enforcement, Limits, Sandbox
 from sandyard_server.providers.connection import Connection, Reading, Start
 from sandyard_server.providers.kubernetes import interior
 from sandyard_server.providers.kubernetes.api import Json
@@ -65,7 +65,7 @@ class Canary:
     async def _start(
         self, stack: contextlib.AsyncExitStack, name: str, shape: Shape
     ) -> tuple[Json, Connection]:
-        sandbox = Sandbox(id=name, enforced={"limits": {"cpus": 1, "memory_mib": 128}})
+        sandbox = Sandbox(id=name, enforced=Enforcement(limits=Limits(cpus=1, memory_mib=128)))
         pod, connection = await self._pods.start(
             Launch(sandbox, secrets.token_bytes(32), lambda _: None), shape
         )

@@ -64,7 +64,7 @@ async def _load(path: str, options: Options) -> Credentials:
     if not found.verify_ssl:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     return Credentials(
-        found.host,
+        str(found.host),
         tls,
         found.tls_server_name,
         found.proxy,

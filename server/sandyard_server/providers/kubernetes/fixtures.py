@@ -4,7 +4,7 @@ import asyncio
 
 from sandyard.errors import ProviderError
 from sandyard_server.providers.guest import guest_binary
-from sandyard_server.providers.kubernetes.api import Api, Json, Refused, tolerating
+from sandyard_server.providers.kubernetes.api import Api, Json, tolerating
 from sandyard_server.providers.kubernetes.manifests import Manifests
 from sandyard_server.providers.kubernetes.options import Options
 
@@ -31,14 +31,12 @@ class Fixtures:
         if self._options.guest_image:
             return
         wanted = await asyncio.to_thread(self._guest_map)
-        try:
-            await self._api.call("POST", "configmaps", wanted)
-        except Refused as error:
-            if error.status != 409:
-                raise
-            name = wanted["metadata"]["name"]
-            if (await self._api.call("GET", f"configmaps/{name}")).get("binaryData") != wanted["binaryData"]:
-                raise ProviderError(f"the ConfigMap {name} does not hold the guest; delete it") from None
+        name = wanted["metadata"]["name"]
+        if (found := await self._api.find(f"configmaps/{name}")) is None:
+            with tolerating(409):
+                await self._api.call("POST", "configmaps", wanted)
+        elif found.get("binaryData") != wanted["binaryData"]:
+            raise ProviderError(f"the ConfigMap {name} does not hold the guest; delete it")
 
     def _guest_map(self) -> Json:
         path = guest_binary(self._options.node_selector.get("kubernetes.io/arch"))

@@ -65,8 +65,5 @@ class Options(Section):
 
     @property
     def image_settings(self) -> ImageSettings:
-        return ImageSettings(
-            registries=self.registries,
-            allow_unlisted=self.allow_unlisted,
-            docker_config=self.credentials_file,
-        )
+        shared = {"registries": self.registries, "allow_unlisted": self.allow_unlisted}
+        return ImageSettings.model_validate(shared | {"docker_config": self.credentials_file})

@@ -25,6 +25,7 @@ from sandyard_server.providers.provider import Launch
 from sandyard_server.tasks import Tasks, wait_for_result
 
 _GUEST_TIMEOUT = 60.0
+_UNSEEN_TIMEOUT = 5.0
 _FAREWELL_TIMEOUT = 3.0
 #: How long a delete waits for a kubelet to confirm it, before it takes the node to be gone.
 _KUBELET_TIMEOUT = 20.0
@@ -136,8 +137,11 @@ class Pods:
                 if left <= 0:
                     self.watcher.check()
                     raise ProviderError(f"pod {name} did not start in {options.start_seconds} s: {told}")
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), left)
+                try:
+                    await asyncio.wait_for(changed.wait(), left if seen else min(left, _UNSEEN_TIMEOUT))
+                except TimeoutError:
+                    # It can come and go between two looks, or while the watch is broken.
+                    seen = seen or await self._api.find(f"pods/{name}") is None
 
     async def _await_guest(self, name: str, connection: GuestConnection) -> None:
         give_up, pause = time.monotonic() + _GUEST_TIMEOUT, 0.02
@@ -189,4 +193,5 @@ class Pods:
 
 
 def _main(pod: Json) -> Json:
-    return next(each for each in pod["spec"]["containers"] if each["name"] == states.MAIN)
+    containers: list[Json] = pod["spec"]["containers"]
+    return next(each for each in containers if each["name"] == states.MAIN)

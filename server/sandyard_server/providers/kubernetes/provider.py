@@ -133,6 +133,8 @@ class KubernetesProvider(Provider):
         return {name: states.ending_of(pod) for name, pod in found.items() if name not in self._canary.flying}
 
     async def inspect(self, sandbox: Sandbox) -> Ending | None:
+        # A caller is waiting for its error, and must not wait for an API server that is away too.
+        self._pods.watcher.check()
         pod = await self._api.find(f"pods/{self._manifests.pod_name(sandbox.id)}")
         return states.ending_of(pod) if pod else self.vanished()
 
