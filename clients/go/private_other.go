@@ -1,0 +1,5 @@
+//go:build !unix
+
+package sandyard
+
+func makePrivateFolder(string) bool { return false }
