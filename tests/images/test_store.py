@@ -75,15 +75,15 @@ def test_a_bad_archive_is_named_and_nothing_is_kept(admin, layers_on_disk, conte
 
 
 def test_a_load_needs_a_commit_with_the_right_size(world, admin):
-    parts = [LoadImageRequest(start={}), LoadImageRequest(data=tiny().archive.read_bytes())]
+    parts = [LoadImageRequest(header={}), LoadImageRequest(data=tiny().archive.read_bytes())]
     with grpc.insecure_channel(world.server.address) as channel:
         for requests, words in (
             (parts, "without a commit"),
             ([*parts, LoadImageRequest(commit={"size": 1})], r"commit\.size"),
-            (parts[1:], "start: must be the first"),
+            (parts[1:], "header: must be the first"),
         ):
             with pytest.raises(grpc.RpcError, match=words):
-                ImageServiceStub(channel).LoadImage(iter(requests))
+                list(ImageServiceStub(channel).LoadImage(iter(requests)))
     assert admin.images.list() == []
 
 

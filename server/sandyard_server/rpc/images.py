@@ -1,10 +1,9 @@
 """ImageService."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
-from sandyard.errors import Aborted, InvalidArgument, SandyardError
+from sandyard.errors import InvalidArgument
 from sandyard.v1 import image_service_pb2 as pb
 from sandyard.v1.process_pb2 import Heartbeat
 from sandyard_server import checks
@@ -12,11 +11,9 @@ from sandyard_server.caller import Caller, Role
 from sandyard_server.images import Image, ImageStore
 from sandyard_server.images.reference import DIGEST, shorten
 from sandyard_server.rpc.handler import rpc
+from sandyard_server.rpc.uploads import Upload
 
-_MAX_PIECE = 3 * checks.MIB
 _PAGE_BYTES = 2 * checks.MIB
-_SILENCE = 600
-_TIME_TO_DRAIN = 5
 
 
 class ImageHandlers:
@@ -35,20 +32,20 @@ class ImageHandlers:
                 else:
                     yield pb.PullImageResponse(progress=event)
 
-    @rpc(Role.ADMIN)
+    @rpc(Role.ADMIN, heartbeat=pb.LoadImageResponse(heartbeat=Heartbeat()))
     async def LoadImage(
         self, requests: AsyncIterator[pb.LoadImageRequest], caller: Caller
-    ) -> pb.LoadImageResponse:
-        try:
-            first = await _next(requests)
-            if not first.HasField("start"):
-                raise InvalidArgument.at("start", "must be the first message")
-            store = self._store_of(first.start.provider)
-            images = await store.load(_archive(requests), first.start.name)
-        except SandyardError:
-            await _drain(requests)
-            raise
-        return pb.LoadImageResponse(images=[_describe(store, image) for image in images])
+    ) -> AsyncIterator[pb.LoadImageResponse]:
+        upload = Upload(requests)
+        header = await upload.header()
+        store = self._store_of(header.provider)
+
+        async def load() -> pb.LoadImageResponse.Loaded:
+            images = await store.load(upload.data(), header.name)
+            return pb.LoadImageResponse.Loaded(images=[_describe(store, image) for image in images])
+
+        async for reply in upload.replies(pb.LoadImageResponse, "loaded", load):
+            yield reply
 
     @rpc(Role.READ_ONLY)
     async def ListImages(self, request: pb.ListImagesRequest, caller: Caller) -> pb.ListImagesResponse:
@@ -90,35 +87,3 @@ def _describe(store: ImageStore, image: Image) -> pb.Image:
     message.create_time.FromMilliseconds(int(image.created * 1000))
     message.use_time.FromMilliseconds(int(image.used * 1000))
     return message
-
-
-async def _archive(requests: AsyncIterator[pb.LoadImageRequest]) -> AsyncIterator[bytes]:
-    """Ends only at the commit: a cancelled call can look like the end of its stream."""
-    size = 0
-    while (request := await _next(requests)).HasField("data"):
-        piece = request.data
-        checks.count("data", piece, _MAX_PIECE, "bytes")
-        size += len(piece)
-        yield piece
-    if not request.HasField("commit"):
-        raise InvalidArgument.at("part", "after `start`, each message must hold `data` or `commit`")
-    if request.commit.size != size:
-        raise InvalidArgument.at("commit.size", f"is {request.commit.size:,}, but {size:,} bytes came")
-
-
-async def _next(requests: AsyncIterator[pb.LoadImageRequest]) -> pb.LoadImageRequest:
-    try:
-        async with asyncio.timeout(_SILENCE):
-            return await anext(requests)
-    except StopAsyncIteration:
-        raise Aborted("the upload ended without a commit") from None
-    except TimeoutError:
-        raise Aborted(f"the upload was silent for {_SILENCE} seconds") from None
-
-
-async def _drain(requests: AsyncIterator[pb.LoadImageRequest]) -> None:
-    """A client that is still writing when the status comes may report INTERNAL in its place."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_TIME_TO_DRAIN):
-            async for _ in requests:
-                pass

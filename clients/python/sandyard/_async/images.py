@@ -47,15 +47,10 @@ class AsyncImages:
         progress: Progress | None = None,
     ) -> builtins.list[service.Image]:
         """Adds the images in a `docker save` or OCI archive: its path, or its content."""
-        # Opened as a stream both ways, so that an early refusal is read while the archive is being sent.
-        method = self._rpc.duplex(
-            service.DESCRIPTOR.services_by_name["ImageService"].methods_by_name["LoadImage"]
-        )
-        start = build(service.LoadImageRequest.Start, name=name, provider=provider)
-        upload = AsyncUpload(
-            self._rpc, method, service.LoadImageRequest(start=start), acknowledged=False, progress=progress
-        )
-        return list((await upload.send_archive(archive)).images)
+        header = build(service.LoadImageRequest.Header, name=name, provider=provider)
+        request = service.LoadImageRequest(header=header)
+        upload = AsyncUpload(self._rpc, self._stub.LoadImage, request, progress=progress)
+        return list((await upload.send_archive(archive)).loaded.images)
 
     async def list(self, *, provider: str | None = None) -> builtins.list[service.Image]:
         request = build(service.ListImagesRequest, provider=provider, page_size=1000)

@@ -7,11 +7,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message_factory import GetMessageClass
-
 from sandyard._async import primitives
-from sandyard._async.primitives import Channel, DuplexMethod, Replies, StreamMethod, UnaryMethod
+from sandyard._async.primitives import Channel, Replies, StreamMethod, UnaryMethod
 from sandyard._endpoint import Endpoint
 from sandyard._grpc import grpc
 from sandyard._retry import Allowance, Patience
@@ -76,14 +73,6 @@ class AsyncTransport:
         if (kind, urgent) not in self._stubs:
             self._stubs[kind, urgent] = kind(self._channel(urgent))
         return self._stubs[kind, urgent]
-
-    def duplex(self, method: MethodDescriptor) -> DuplexMethod[Any, Any]:
-        """Opens a client stream as one that goes both ways, which is the same on the wire."""
-        return self.channel.stream_stream(
-            f"/{method.containing_service.full_name}/{method.name}",
-            lambda request: request.SerializeToString(),
-            GetMessageClass(method.output_type).FromString,
-        )
 
     def allowance(self, *, repeatable: bool = True) -> Allowance:
         patience, self._next_patience = self._next_patience, self._patience

@@ -28,8 +28,6 @@ class AsyncUpload(Generic[Request, Reply]):
     rpc: AsyncTransport
     method: DuplexMethod[Request, Reply]
     header: Request
-    #: Whether the server answers the header before it takes data.
-    acknowledged: bool = True
     progress: Progress | None = None
     total: int | None = None
 
@@ -40,8 +38,7 @@ class AsyncUpload(Generic[Request, Reply]):
             call = Duplex(self.method, self.rpc.endpoint)
             try:
                 await call.send(self.header)
-                if self.acknowledged:
-                    await call.read()
+                await call.read()
                 return await self._transfer(call, open_source())
             except grpc.RpcError as failure:
                 await self.rpc.recover(allowance, failure)
@@ -93,4 +90,4 @@ class AsyncUpload(Generic[Request, Reply]):
 
 
 def _kind(reply: Message) -> str | None:
-    return reply.WhichOneof("event") if "event" in reply.DESCRIPTOR.oneofs_by_name else None
+    return reply.WhichOneof("event")

@@ -29,8 +29,6 @@ class Upload(Generic[Request, Reply]):
     rpc: Transport
     method: DuplexMethod[Request, Reply]
     header: Request
-    #: Whether the server answers the header before it takes data.
-    acknowledged: bool = True
     progress: Progress | None = None
     total: int | None = None
 
@@ -41,8 +39,7 @@ class Upload(Generic[Request, Reply]):
             call = Duplex(self.method, self.rpc.endpoint)
             try:
                 call.send(self.header)
-                if self.acknowledged:
-                    call.read()
+                call.read()
                 return self._transfer(call, open_source())
             except grpc.RpcError as failure:
                 self.rpc.recover(allowance, failure)
@@ -94,4 +91,4 @@ class Upload(Generic[Request, Reply]):
 
 
 def _kind(reply: Message) -> str | None:
-    return reply.WhichOneof("event") if "event" in reply.DESCRIPTOR.oneofs_by_name else None
+    return reply.WhichOneof("event")

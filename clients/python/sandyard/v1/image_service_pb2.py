@@ -24,45 +24,46 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from sandyard.v1 import file_service_pb2 as sandyard_dot_v1_dot_file__service__pb2
 from sandyard.v1 import process_pb2 as sandyard_dot_v1_dot_process__pb2
 from sandyard.v1 import sandbox_pb2 as sandyard_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsandyard/v1/image_service.proto\x12\x0bsandyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandyard/v1/process.proto\x1a\x19sandyard/v1/sandbox.proto\"\x89\x02\n\x05Image\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05names\x18\x02 \x03(\tR\x05names\x12\x1d\n\nsize_bytes\x18\x03 \x01(\x04R\tsizeBytes\x12;\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x35\n\x08use_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x07useTime\x12\x15\n\x06in_use\x18\x06 \x01(\x08R\x05inUse\x12\x30\n\x06\x63onfig\x18\x07 \x01(\x0b\x32\x18.sandyard.v1.ImageConfigR\x06\x63onfig\"\x92\x01\n\x0cPullProgress\x12\x1d\n\ndone_bytes\x18\x01 \x01(\x04R\tdoneBytes\x12\x1f\n\x0btotal_bytes\x18\x02 \x01(\x04R\ntotalBytes\x12\x1f\n\x0b\x64one_layers\x18\x03 \x01(\rR\ndoneLayers\x12!\n\x0ctotal_layers\x18\x04 \x01(\rR\x0btotalLayers\"L\n\x10PullImageRequest\x12\x1c\n\treference\x18\x01 \x01(\tR\treference\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"\xb9\x01\n\x11PullImageResponse\x12\x37\n\x08progress\x18\x01 \x01(\x0b\x32\x19.sandyard.v1.PullProgressH\x00R\x08progress\x12\x36\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.sandyard.v1.HeartbeatH\x00R\theartbeat\x12*\n\x05image\x18\x03 \x01(\x0b\x32\x12.sandyard.v1.ImageH\x00R\x05imageB\x07\n\x05\x65vent\"\x84\x02\n\x10LoadImageRequest\x12;\n\x05start\x18\x01 \x01(\x0b\x32#.sandyard.v1.LoadImageRequest.StartH\x00R\x05start\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61ta\x12>\n\x06\x63ommit\x18\x03 \x01(\x0b\x32$.sandyard.v1.LoadImageRequest.CommitH\x00R\x06\x63ommit\x1a\x37\n\x05Start\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\x1a\x1c\n\x06\x43ommit\x12\x12\n\x04size\x18\x01 \x01(\x04R\x04sizeB\x06\n\x04part\"?\n\x11LoadImageResponse\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x12.sandyard.v1.ImageR\x06images\"k\n\x11ListImagesRequest\x12\x1b\n\tpage_size\x18\x01 \x01(\rR\x08pageSize\x12\x1d\n\npage_token\x18\x02 \x01(\tR\tpageToken\x12\x1a\n\x08provider\x18\x03 \x01(\tR\x08provider\"h\n\x12ListImagesResponse\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x12.sandyard.v1.ImageR\x06images\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"N\n\x12RemoveImageRequest\x12\x1c\n\treference\x18\x01 \x01(\tR\treference\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"U\n\x13RemoveImageResponse\x12\x1d\n\nremoved_id\x18\x01 \x01(\tR\tremovedId\x12\x1f\n\x0b\x66reed_bytes\x18\x02 \x01(\x04R\nfreedBytes\"j\n\x12PruneImagesRequest\x12\x38\n\nunused_for\x18\x01 \x01(\x0b\x32\x19.google.protobuf.DurationR\tunusedFor\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"W\n\x13PruneImagesResponse\x12\x1f\n\x0bremoved_ids\x18\x01 \x03(\tR\nremovedIds\x12\x1f\n\x0b\x66reed_bytes\x18\x02 \x01(\x04R\nfreedBytes2\x9d\x03\n\x0cImageService\x12L\n\tPullImage\x12\x1d.sandyard.v1.PullImageRequest\x1a\x1e.sandyard.v1.PullImageResponse0\x01\x12L\n\tLoadImage\x12\x1d.sandyard.v1.LoadImageRequest\x1a\x1e.sandyard.v1.LoadImageResponse(\x01\x12M\n\nListImages\x12\x1e.sandyard.v1.ListImagesRequest\x1a\x1f.sandyard.v1.ListImagesResponse\x12P\n\x0bRemoveImage\x12\x1f.sandyard.v1.RemoveImageRequest\x1a .sandyard.v1.RemoveImageResponse\x12P\n\x0bPruneImages\x12\x1f.sandyard.v1.PruneImagesRequest\x1a .sandyard.v1.PruneImagesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsandyard/v1/image_service.proto\x12\x0bsandyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1esandyard/v1/file_service.proto\x1a\x19sandyard/v1/process.proto\x1a\x19sandyard/v1/sandbox.proto\"\x89\x02\n\x05Image\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n\x05names\x18\x02 \x03(\tR\x05names\x12\x1d\n\nsize_bytes\x18\x03 \x01(\x04R\tsizeBytes\x12;\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\ncreateTime\x12\x35\n\x08use_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampR\x07useTime\x12\x15\n\x06in_use\x18\x06 \x01(\x08R\x05inUse\x12\x30\n\x06\x63onfig\x18\x07 \x01(\x0b\x32\x18.sandyard.v1.ImageConfigR\x06\x63onfig\"\x92\x01\n\x0cPullProgress\x12\x1d\n\ndone_bytes\x18\x01 \x01(\x04R\tdoneBytes\x12\x1f\n\x0btotal_bytes\x18\x02 \x01(\x04R\ntotalBytes\x12\x1f\n\x0b\x64one_layers\x18\x03 \x01(\rR\ndoneLayers\x12!\n\x0ctotal_layers\x18\x04 \x01(\rR\x0btotalLayers\"L\n\x10PullImageRequest\x12\x1c\n\treference\x18\x01 \x01(\tR\treference\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"\xb9\x01\n\x11PullImageResponse\x12\x37\n\x08progress\x18\x01 \x01(\x0b\x32\x19.sandyard.v1.PullProgressH\x00R\x08progress\x12\x36\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.sandyard.v1.HeartbeatH\x00R\theartbeat\x12*\n\x05image\x18\x03 \x01(\x0b\x32\x12.sandyard.v1.ImageH\x00R\x05imageB\x07\n\x05\x65vent\"\xdf\x01\n\x10LoadImageRequest\x12>\n\x06header\x18\x01 \x01(\x0b\x32$.sandyard.v1.LoadImageRequest.HeaderH\x00R\x06header\x12\x14\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00R\x04\x64\x61ta\x12\x33\n\x06\x63ommit\x18\x03 \x01(\x0b\x32\x19.sandyard.v1.UploadCommitH\x00R\x06\x63ommit\x1a\x38\n\x06Header\x12\x12\n\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08providerB\x06\n\x04step\"\xac\x02\n\x11LoadImageResponse\x12\x30\n\x05ready\x18\x01 \x01(\x0b\x32\x18.sandyard.v1.UploadReadyH\x00R\x05ready\x12-\n\x04halt\x18\x02 \x01(\x0b\x32\x17.sandyard.v1.UploadHaltH\x00R\x04halt\x12?\n\x06loaded\x18\x03 \x01(\x0b\x32%.sandyard.v1.LoadImageResponse.LoadedH\x00R\x06loaded\x12\x36\n\theartbeat\x18\x04 \x01(\x0b\x32\x16.sandyard.v1.HeartbeatH\x00R\theartbeat\x1a\x34\n\x06Loaded\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x12.sandyard.v1.ImageR\x06imagesB\x07\n\x05\x65vent\"k\n\x11ListImagesRequest\x12\x1b\n\tpage_size\x18\x01 \x01(\rR\x08pageSize\x12\x1d\n\npage_token\x18\x02 \x01(\tR\tpageToken\x12\x1a\n\x08provider\x18\x03 \x01(\tR\x08provider\"h\n\x12ListImagesResponse\x12*\n\x06images\x18\x01 \x03(\x0b\x32\x12.sandyard.v1.ImageR\x06images\x12&\n\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"N\n\x12RemoveImageRequest\x12\x1c\n\treference\x18\x01 \x01(\tR\treference\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"U\n\x13RemoveImageResponse\x12\x1d\n\nremoved_id\x18\x01 \x01(\tR\tremovedId\x12\x1f\n\x0b\x66reed_bytes\x18\x02 \x01(\x04R\nfreedBytes\"j\n\x12PruneImagesRequest\x12\x38\n\nunused_for\x18\x01 \x01(\x0b\x32\x19.google.protobuf.DurationR\tunusedFor\x12\x1a\n\x08provider\x18\x02 \x01(\tR\x08provider\"W\n\x13PruneImagesResponse\x12\x1f\n\x0bremoved_ids\x18\x01 \x03(\tR\nremovedIds\x12\x1f\n\x0b\x66reed_bytes\x18\x02 \x01(\x04R\nfreedBytes2\x9f\x03\n\x0cImageService\x12L\n\tPullImage\x12\x1d.sandyard.v1.PullImageRequest\x1a\x1e.sandyard.v1.PullImageResponse0\x01\x12N\n\tLoadImage\x12\x1d.sandyard.v1.LoadImageRequest\x1a\x1e.sandyard.v1.LoadImageResponse(\x01\x30\x01\x12M\n\nListImages\x12\x1e.sandyard.v1.ListImagesRequest\x1a\x1f.sandyard.v1.ListImagesResponse\x12P\n\x0bRemoveImage\x12\x1f.sandyard.v1.RemoveImageRequest\x1a .sandyard.v1.RemoveImageResponse\x12P\n\x0bPruneImages\x12\x1f.sandyard.v1.PruneImagesRequest\x1a .sandyard.v1.PruneImagesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandyard.v1.image_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGE']._serialized_start=168
-  _globals['_IMAGE']._serialized_end=433
-  _globals['_PULLPROGRESS']._serialized_start=436
-  _globals['_PULLPROGRESS']._serialized_end=582
-  _globals['_PULLIMAGEREQUEST']._serialized_start=584
-  _globals['_PULLIMAGEREQUEST']._serialized_end=660
-  _globals['_PULLIMAGERESPONSE']._serialized_start=663
-  _globals['_PULLIMAGERESPONSE']._serialized_end=848
-  _globals['_LOADIMAGEREQUEST']._serialized_start=851
-  _globals['_LOADIMAGEREQUEST']._serialized_end=1111
-  _globals['_LOADIMAGEREQUEST_START']._serialized_start=1018
-  _globals['_LOADIMAGEREQUEST_START']._serialized_end=1073
-  _globals['_LOADIMAGEREQUEST_COMMIT']._serialized_start=1075
-  _globals['_LOADIMAGEREQUEST_COMMIT']._serialized_end=1103
-  _globals['_LOADIMAGERESPONSE']._serialized_start=1113
-  _globals['_LOADIMAGERESPONSE']._serialized_end=1176
-  _globals['_LISTIMAGESREQUEST']._serialized_start=1178
-  _globals['_LISTIMAGESREQUEST']._serialized_end=1285
-  _globals['_LISTIMAGESRESPONSE']._serialized_start=1287
-  _globals['_LISTIMAGESRESPONSE']._serialized_end=1391
-  _globals['_REMOVEIMAGEREQUEST']._serialized_start=1393
-  _globals['_REMOVEIMAGEREQUEST']._serialized_end=1471
-  _globals['_REMOVEIMAGERESPONSE']._serialized_start=1473
-  _globals['_REMOVEIMAGERESPONSE']._serialized_end=1558
-  _globals['_PRUNEIMAGESREQUEST']._serialized_start=1560
-  _globals['_PRUNEIMAGESREQUEST']._serialized_end=1666
-  _globals['_PRUNEIMAGESRESPONSE']._serialized_start=1668
-  _globals['_PRUNEIMAGESRESPONSE']._serialized_end=1755
-  _globals['_IMAGESERVICE']._serialized_start=1758
-  _globals['_IMAGESERVICE']._serialized_end=2171
+  _globals['_IMAGE']._serialized_start=200
+  _globals['_IMAGE']._serialized_end=465
+  _globals['_PULLPROGRESS']._serialized_start=468
+  _globals['_PULLPROGRESS']._serialized_end=614
+  _globals['_PULLIMAGEREQUEST']._serialized_start=616
+  _globals['_PULLIMAGEREQUEST']._serialized_end=692
+  _globals['_PULLIMAGERESPONSE']._serialized_start=695
+  _globals['_PULLIMAGERESPONSE']._serialized_end=880
+  _globals['_LOADIMAGEREQUEST']._serialized_start=883
+  _globals['_LOADIMAGEREQUEST']._serialized_end=1106
+  _globals['_LOADIMAGEREQUEST_HEADER']._serialized_start=1042
+  _globals['_LOADIMAGEREQUEST_HEADER']._serialized_end=1098
+  _globals['_LOADIMAGERESPONSE']._serialized_start=1109
+  _globals['_LOADIMAGERESPONSE']._serialized_end=1409
+  _globals['_LOADIMAGERESPONSE_LOADED']._serialized_start=1348
+  _globals['_LOADIMAGERESPONSE_LOADED']._serialized_end=1400
+  _globals['_LISTIMAGESREQUEST']._serialized_start=1411
+  _globals['_LISTIMAGESREQUEST']._serialized_end=1518
+  _globals['_LISTIMAGESRESPONSE']._serialized_start=1520
+  _globals['_LISTIMAGESRESPONSE']._serialized_end=1624
+  _globals['_REMOVEIMAGEREQUEST']._serialized_start=1626
+  _globals['_REMOVEIMAGEREQUEST']._serialized_end=1704
+  _globals['_REMOVEIMAGERESPONSE']._serialized_start=1706
+  _globals['_REMOVEIMAGERESPONSE']._serialized_end=1791
+  _globals['_PRUNEIMAGESREQUEST']._serialized_start=1793
+  _globals['_PRUNEIMAGESREQUEST']._serialized_end=1899
+  _globals['_PRUNEIMAGESRESPONSE']._serialized_start=1901
+  _globals['_PRUNEIMAGESRESPONSE']._serialized_end=1988
+  _globals['_IMAGESERVICE']._serialized_start=1991
+  _globals['_IMAGESERVICE']._serialized_end=2406
 # @@protoc_insertion_point(module_scope)

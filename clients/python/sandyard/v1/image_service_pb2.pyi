@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from sandyard.v1 import file_service_pb2 as _file_service_pb2
 from sandyard.v1 import process_pb2 as _process_pb2
 from sandyard.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
@@ -181,7 +182,7 @@ class LoadImageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class Start(_message.Message):
+    class Header(_message.Message):
         """Opens the load."""
 
         DESCRIPTOR: _descriptor.Descriptor
@@ -204,77 +205,99 @@ class LoadImageRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class Commit(_message.Message):
-        """Ends the archive."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        SIZE_FIELD_NUMBER: _builtins.int
-        size: _builtins.int
-        """How many bytes were sent. Another number is INVALID_ARGUMENT."""
-        def __init__(
-            self,
-            *,
-            size: _builtins.int = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    START_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """More of the archive, at most 3 MiB. The operator limits the whole, to 64 GiB by default."""
+    """More of the archive. The operator limits the whole, to 64 GiB by default."""
     @_builtins.property
-    def start(self) -> Global___LoadImageRequest.Start:
-        """First, and once."""
+    def header(self) -> Global___LoadImageRequest.Header:
+        """First."""
 
     @_builtins.property
-    def commit(self) -> Global___LoadImageRequest.Commit:
+    def commit(self) -> _file_service_pb2.UploadCommit:
         """Last."""
 
     def __init__(
         self,
         *,
-        start: Global___LoadImageRequest.Start | None = ...,
+        header: Global___LoadImageRequest.Header | None = ...,
         data: _builtins.bytes = ...,
-        commit: Global___LoadImageRequest.Commit | None = ...,
+        commit: _file_service_pb2.UploadCommit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "part", b"part", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "header", b"header", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "part", b"part", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "data", b"data", "header", b"header", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["start", "data", "commit"]  # noqa: Y015
-    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["header", "data", "commit"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___LoadImageRequest: _TypeAlias = LoadImageRequest  # noqa: Y015
 
 @_typing.final
 class LoadImageResponse(_message.Message):
-    """The reply of LoadImage."""
+    """How a load goes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    IMAGES_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class Loaded(_message.Message):
+        """What the archive held."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        IMAGES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+            """Those for this machine. At most 256."""
+
+        def __init__(
+            self,
+            *,
+            images: _abc.Iterable[Global___Image] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    READY_FIELD_NUMBER: _builtins.int
+    HALT_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-        """What the archive held for this machine. At most 256."""
+    def ready(self) -> _file_service_pb2.UploadReady:
+        """Send the data."""
+
+    @_builtins.property
+    def halt(self) -> _file_service_pb2.UploadHalt:
+        """Stop sending."""
+
+    @_builtins.property
+    def loaded(self) -> Global___LoadImageResponse.Loaded:
+        """Sandboxes can start from the images. Always last."""
+
+    @_builtins.property
+    def heartbeat(self) -> _process_pb2.Heartbeat:
+        """Nothing has happened, as while layers are unpacked."""
 
     def __init__(
         self,
         *,
-        images: _abc.Iterable[Global___Image] | None = ...,
+        ready: _file_service_pb2.UploadReady | None = ...,
+        halt: _file_service_pb2.UploadHalt | None = ...,
+        loaded: Global___LoadImageResponse.Loaded | None = ...,
+        heartbeat: _process_pb2.Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "halt", b"halt", "heartbeat", b"heartbeat", "loaded", b"loaded", "ready", b"ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "halt", b"halt", "heartbeat", b"heartbeat", "loaded", b"loaded", "ready", b"ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["ready", "halt", "loaded", "heartbeat"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___LoadImageResponse: _TypeAlias = LoadImageResponse  # noqa: Y015
 

@@ -44,7 +44,7 @@ class ImageServiceStub:
                 request_serializer=sandyard_dot_v1_dot_image__service__pb2.PullImageRequest.SerializeToString,
                 response_deserializer=sandyard_dot_v1_dot_image__service__pb2.PullImageResponse.FromString,
                 _registered_method=True)
-        self.LoadImage = channel.stream_unary(
+        self.LoadImage = channel.stream_stream(
                 '/sandyard.v1.ImageService/LoadImage',
                 request_serializer=sandyard_dot_v1_dot_image__service__pb2.LoadImageRequest.SerializeToString,
                 response_deserializer=sandyard_dot_v1_dot_image__service__pb2.LoadImageResponse.FromString,
@@ -88,7 +88,7 @@ class ImageServiceServicer:
 
     def LoadImage(self, request_iterator, context):
         """Adds the images in a `docker save` or OCI archive, plain or compressed with gzip or zstd.
-        Send `start`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
+        Send `header`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
         Names move to the new images, so a repeat is harmless. Needs the admin role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -126,7 +126,7 @@ def add_ImageServiceServicer_to_server(servicer, server):
                     request_deserializer=sandyard_dot_v1_dot_image__service__pb2.PullImageRequest.FromString,
                     response_serializer=sandyard_dot_v1_dot_image__service__pb2.PullImageResponse.SerializeToString,
             ),
-            'LoadImage': grpc.stream_unary_rpc_method_handler(
+            'LoadImage': grpc.stream_stream_rpc_method_handler(
                     servicer.LoadImage,
                     request_deserializer=sandyard_dot_v1_dot_image__service__pb2.LoadImageRequest.FromString,
                     response_serializer=sandyard_dot_v1_dot_image__service__pb2.LoadImageResponse.SerializeToString,
@@ -200,7 +200,7 @@ class ImageService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
+        return grpc.experimental.stream_stream(
             request_iterator,
             target,
             '/sandyard.v1.ImageService/LoadImage',

@@ -46,9 +46,9 @@ class ImageServiceStub:
     reached is UNAVAILABLE; one that the operator does not allow is PERMISSION_DENIED; a full disk is
     RESOURCE_EXHAUSTED. A pull that fails leaves nothing behind.
     """
-    LoadImage: _grpc.StreamUnaryMultiCallable[_image_service_pb2.LoadImageRequest, _image_service_pb2.LoadImageResponse]
+    LoadImage: _grpc.StreamStreamMultiCallable[_image_service_pb2.LoadImageRequest, _image_service_pb2.LoadImageResponse]
     """Adds the images in a `docker save` or OCI archive, plain or compressed with gzip or zstd.
-    Send `start`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
+    Send `header`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
     Names move to the new images, so a repeat is harmless. Needs the admin role.
     """
     ListImages: _grpc.UnaryUnaryMultiCallable[_image_service_pb2.ListImagesRequest, _image_service_pb2.ListImagesResponse]
@@ -79,9 +79,9 @@ class ImageServiceAsyncStub(ImageServiceStub):
     reached is UNAVAILABLE; one that the operator does not allow is PERMISSION_DENIED; a full disk is
     RESOURCE_EXHAUSTED. A pull that fails leaves nothing behind.
     """
-    LoadImage: _aio.StreamUnaryMultiCallable[_image_service_pb2.LoadImageRequest, _image_service_pb2.LoadImageResponse]  # type: ignore[assignment]
+    LoadImage: _aio.StreamStreamMultiCallable[_image_service_pb2.LoadImageRequest, _image_service_pb2.LoadImageResponse]  # type: ignore[assignment]
     """Adds the images in a `docker save` or OCI archive, plain or compressed with gzip or zstd.
-    Send `start`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
+    Send `header`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
     Names move to the new images, so a repeat is harmless. Needs the admin role.
     """
     ListImages: _aio.UnaryUnaryMultiCallable[_image_service_pb2.ListImagesRequest, _image_service_pb2.ListImagesResponse]  # type: ignore[assignment]
@@ -121,9 +121,9 @@ class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_image_service_pb2.LoadImageRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_image_service_pb2.LoadImageResponse, _abc.Awaitable[_image_service_pb2.LoadImageResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_image_service_pb2.LoadImageResponse], _abc.AsyncIterator[_image_service_pb2.LoadImageResponse]]:
         """Adds the images in a `docker save` or OCI archive, plain or compressed with gzip or zstd.
-        Send `start`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
+        Send `header`, then `data`, then `commit`; a stream that ends without `commit` changes nothing.
         Names move to the new images, so a repeat is harmless. Needs the admin role.
         """
 
