@@ -55,12 +55,7 @@ def test_a_value_in_place_of_a_secrets_name_is_not_repeated():
 
 @pytest.mark.parametrize(
     ("name", "module"),
-    [
-        (name, module)
-        for section in COMMANDS.values()
-        for name, (module, _) in section.items()
-        if name != "mcp"
-    ],
+    [(name, module) for section in COMMANDS.values() for name, (module, _) in section.items()],
 )
 def test_every_command_has_help(name, module, capsys):
     assert run_command(name, module, [], ["--help"]) == 0

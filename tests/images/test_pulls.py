@@ -10,10 +10,11 @@ import grpc
 import pytest
 
 import sandyard
-from harness import images, wait_until
+from harness import Server, images, wait_until
 from harness.registry import Registry
 from sandyard.v1.image_service_pb2 import PullImageRequest
 from sandyard.v1.image_service_pb2_grpc import ImageServiceStub
+from sandyard_conformance.internet import Authority
 from sandyard_conformance.registry import MockRegistry
 
 PASSWORD = "s3cret-pass"
@@ -246,3 +247,20 @@ def test_a_registry_on_loopback_is_never_dialled_unless_it_is_listed(admin):
             with pytest.raises(sandyard.PermissionDenied, match=r"loopback address.*images\.registries"):
                 admin.create(image=f"{host}:{unlisted.port}/inside:1")
         assert not unlisted.requests
+
+
+def test_tls_needs_the_registrys_own_authority_and_name(tmp_path):
+    authority = Authority(tmp_path)
+    own, other = authority.context("localhost"), authority.context("other.test")
+    trust = {"ca_file": authority.file}
+    with MockRegistry(own) as good, MockRegistry(own) as unknown, MockRegistry(other) as misnamed:
+        listed = {f"localhost:{good.port}": trust, f"localhost:{unknown.port}": {}}
+        listed[f"localhost:{misnamed.port}"] = trust
+        with Server({"providers": {"local": {"images": {"registries": listed}}}}) as server:
+            pull, image = server.client().images.pull, tiny()
+            good.add(image, "tiny:1")
+            assert pull(f"localhost:{good.port}/tiny:1").id == image.id
+            for registry in (unknown, misnamed):
+                with pytest.raises(sandyard.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+                    pull(f"localhost:{registry.port}/tiny:1")
+                assert not registry.requests
