@@ -28,8 +28,8 @@ def test_a_large_folder_arrives_without_what_is_ignored(project, server, yard, t
     try:
         box = yard.get(agent.info.sandbox_id)
         assert [name for name in KEPT + LEFT_OUT if box.exists(f"/opt/agent/{name}")] == KEPT
-        assert box.read_file(f"/opt/agent/big.bin") == big
-        assert box.stat(f"/opt/agent/link").link_target == "logs"
+        assert box.read_file("/opt/agent/big.bin") == big
+        assert box.stat("/opt/agent/link").link_target == "logs"
     finally:
         agent.delete()
 
