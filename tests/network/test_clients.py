@@ -229,7 +229,8 @@ def test_a_company_proxy_can_be_left_to_resolve_names(new_server, internet, site
     box = server.client().create(allow=["outside.test"])
     seen = json.loads(output(curl(box, "http://outside.test/echo")))
     assert seen["path"] == "http://outside.test:80/echo"
-    assert seen["headers"]["proxy-authorization"] == "Basic bWU6cEBzcw=="
+    # Only the right login, bWU6cEBzcw==, is masked in this way.
+    assert seen["headers"]["proxy-authorization"] == "Basic **********=="
     assert curl(box, "https://outside.test/").exit_code != 0
     assert logged(box, "egress_failed", "answered 501 for outside.test:443")
     assert not [name for name, _ in internet.resolver.asked if name == "outside.test"]

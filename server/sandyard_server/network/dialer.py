@@ -20,6 +20,7 @@ from sandyard_server.network.resolver import Resolver
 from sandyard_server.network.settings import NetworkSettings
 from sandyard_server.network.streams import CHUNK, SocketStream, Stream, TlsStream
 from sandyard_server.network.trust import Roots
+from sandyard_server.secrets.masking import Needle
 
 
 class Dialer:
@@ -32,9 +33,12 @@ class Dialer:
         self._proxy = urlsplit(settings.proxy or "")
         #: What a request to the company proxy must carry.
         self.proxy_headers: Headers = []
+        #: What to mask in its answers: TRACE and error pages quote the request.
+        self.proxy_login: list[Needle] = []
         if self._proxy.username:
-            login = unquote_to_bytes(f"{self._proxy.username}:{self._proxy.password or ''}")
-            self.proxy_headers.append((b"Proxy-Authorization", b"Basic " + b64encode(login)))
+            login = b64encode(unquote_to_bytes(f"{self._proxy.username}:{self._proxy.password or ''}"))
+            self.proxy_headers.append((b"Proxy-Authorization", b"Basic " + login))
+            self.proxy_login.append(Needle(login.rstrip(b"=")))
 
     def close(self) -> None:
         self._resolver.close()

@@ -7,6 +7,8 @@ from sandyard_server.network.streams import Stream
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
 _HANDSHAKE_RECORD = b"\x16\x03"
 _MAX_HELLO = 64 * 1024
+#: Of records, and of extensions. Thousands of tiny ones would hold up the event loop.
+_MAX_PARTS = 512
 
 
 async def begins_with_tls(stream: Stream) -> bool:
@@ -22,7 +24,7 @@ async def begins_with_tls(stream: Stream) -> bool:
 
 async def server_name(stream: Stream) -> str | None:
     """Raises ValueError for anything that a server might read in another way."""
-    seen, message, position = bytearray(), bytearray(), 0
+    seen, message, position, records = bytearray(), bytearray(), 0, 0
 
     async def need(size: int) -> None:
         if size > _MAX_HELLO:
@@ -32,8 +34,10 @@ async def server_name(stream: Stream) -> str | None:
                 raise ValueError("it is cut short")
             seen.extend(data)
 
-    # A hello can be spread over any number of records.
+    # A hello can be spread over several records.
     while len(message) < 4 + int.from_bytes(message[1:4]):
+        if (records := records + 1) > _MAX_PARTS:
+            raise ValueError("it has too many records")
         await need(position + 5)
         if not seen.startswith(_HANDSHAKE_RECORD, position):
             raise ValueError("it is mixed with other records")
@@ -54,8 +58,10 @@ def _name_in(message: bytes) -> str | None:
     for width in (1, 2, 1):
         _, rest = _vector(rest, width)
     extensions = _vector(rest, 2)[0] if rest else b""
-    found = None
+    found, count = None, 0
     while extensions:
+        if (count := count + 1) > _MAX_PARTS:
+            raise ValueError("it has too many extensions")
         kind, (data, extensions) = extensions[:2], _vector(extensions[2:], 2)
         if kind == b"\0\0":
             names, after_list = _vector(data, 2)

@@ -100,6 +100,7 @@ class Requests:
         if self._through_proxy:
             target = f"http://{destination}".encode() + target.removeprefix(b"*")
             headers += self._routes.dialer.proxy_headers
+            hidden += self._routes.dialer.proxy_login
         outgoing = h11.Request(method=request.method, target=target, headers=headers)
         await exchange(self._client, server, outgoing, hidden)
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sandyard_server import hostnames
 from sandyard_server.addresses import Network, parse_address
+from sandyard_server.settings import Section
 
 
 def _range(text: object) -> Network:
@@ -49,14 +50,9 @@ def _listen_address(text: str) -> str:
     return f"{host}:{port}"
 
 
-class _Table(BaseModel):
-    # A proxy's URL can hold a password.
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
-
-
-class NetworkSettings(_Table):
+class NetworkSettings(Section):
     #: Closed addresses that a policy may allow after all.
-    open_ranges: list[Annotated[Network, BeforeValidator(_range)]] = []
+    open_ranges: list[Annotated[Network, BeforeValidator(_range)]] = Field(default_factory=list)
     #: A DNS server to ask in place of the host's resolver.
     resolver: Annotated[str, AfterValidator(_resolver)] | None = None
     #: A company proxy for every outgoing connection.
@@ -64,9 +60,9 @@ class NetworkSettings(_Table):
     #: Hands the proxy names, not checked addresses, and so trusts it to keep private ones closed.
     proxy_resolves_names: bool = False
     #: Hosts that are reached without the proxy.
-    no_proxy: list[Annotated[str, AfterValidator(_host_pattern)]] = []
+    no_proxy: list[Annotated[str, AfterValidator(_host_pattern)]] = Field(default_factory=list)
     #: PEM files of CAs that the server and every sandbox trust.
-    extra_ca_files: list[Annotated[Path, AfterValidator(Path.expanduser)]] = []
+    extra_ca_files: list[Annotated[Path, AfterValidator(Path.expanduser)]] = Field(default_factory=list)
     #: For each sandbox.
     max_connections: int = Field(256, ge=1, le=65536)
     #: Seconds to send a request's head or a TLS hello.
@@ -75,7 +71,7 @@ class NetworkSettings(_Table):
     connect_timeout: float = Field(20, gt=0, le=3600)
 
 
-class IngressSettings(_Table):
+class IngressSettings(Section):
     #: With port 0, a free one is chosen once and kept.
     listen: Annotated[str, AfterValidator(_listen_address)] = "127.0.0.1:0"
     #: Where callers reach the ingress, if not at `listen`.
