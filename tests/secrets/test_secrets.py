@@ -153,6 +153,23 @@ def test_secret_files_stay_out_of_snapshots(secrets, online, online_yard, scope)
         assert output(copy.exec("ls; test ! -e /run/sandyard/secrets/key")) == "kept\n"
 
 
+def test_a_value_is_not_written_through_a_link(secrets, online):
+    secrets.put("KEY", "first-value")
+    box = online(secrets=[{"name": "KEY", "file": "/workspace/key"}])
+    output(box.exec("echo plain > saved; ln -sf saved key"))
+    secrets.put("KEY", "second-value")
+    assert (box.read_file("key"), box.read_file("saved")) == (b"second-value", b"plain\n")
+
+
+@pytest.mark.needs("host_mounts")
+def test_a_deleted_sandbox_leaves_no_value_in_its_named_workspace(secrets, online):
+    secrets.put("KEY", "s3cret-value")
+    box = online(workspace="outliving", secrets=[{"name": "KEY", "file": "/workspace/key"}])
+    output(box.exec("test -s key && touch kept"))
+    box.delete()
+    assert output(online(workspace="outliving").exec("ls")) == "kept\n"
+
+
 def test_many_rotations_of_one_secret_do_not_unmask_another(secrets, online):
     for name in ("STEADY", "BUSY"):
         secrets.put(name, f"{name}-value")

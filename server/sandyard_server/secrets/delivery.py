@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from sqlite_utils import Database
 
 from sandyard.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, SandyardError
+from sandyard.v1.file_pb2 import FILE_TYPE_SYMLINK
 from sandyard.v1.network_pb2 import SecretUse
 from sandyard.v1.provider_pb2 import CAPABILITY_BOUND_SECRETS, Capability
 from sandyard.v1.sandbox_pb2 import Sandbox
@@ -114,8 +115,10 @@ class SecretDelivery(Feature):
             await self._renew(await self._hold(live), None)
 
     async def stopping(self, live: Live, *, deleting: bool) -> None:
-        if not deleting:
-            for use in live.sandbox.spec.secrets:
+        spec = live.sandbox.spec
+        # A delete takes the sandbox's own files with it, but not those in a mount.
+        if not deleting or spec.mounts or spec.HasField("workspace"):
+            for use in spec.secrets:
                 await _remove_file(live, use)
 
     async def stopped(self, sandbox: Sandbox, *, force: bool) -> None:
@@ -258,11 +261,20 @@ async def _write_file(live: Live, use: SecretUse, content: bytes) -> None:
             if posixpath.dirname(use.file) == _FILES:
                 # Made along with the file, the folder would be the user's too.
                 await live.connection.make_dir(FileAccess(), _FILES.encode(), Attributes(0o755), parents=True)
+            else:
+                await _remove_link(live.connection, FileAccess(writer), use.file.encode())
             await put_file(live.connection, use.file, content, attributes, writer)
     except TimeoutError:
         raise FailedPrecondition(f"writing secret {use.name} to {use.file} took too long") from None
     except SandyardError as error:
         raise type(error)(f"cannot write secret {use.name}: {error.message}", **error.details) from error
+
+
+async def _remove_link(connection: Connection, access: FileAccess, path: bytes) -> None:
+    """Written through a link, the value would land where snapshots and removal do not look for it."""
+    with suppress(NotFound):
+        if (await connection.stat(access, path)).type == FILE_TYPE_SYMLINK:
+            await connection.remove(access, path, recursive=False)
 
 
 async def _remove_file(live: Live, use: SecretUse) -> None:
