@@ -18,6 +18,7 @@ from sandyard import (
 from sandyard.v1.snapshot_service_pb2 import ListSnapshotsRequest
 from sandyard.v1.snapshot_service_pb2_grpc import SnapshotServiceStub
 from sandyard_conformance.probes import shell
+from sandyard_conformance.waiting import wait_until
 from sandyard_server.snapshots.archives import seal
 
 
@@ -142,4 +143,20 @@ def test_limits_refuse_and_leave_nothing(new_server):
     box.snapshot()
     with pytest.raises(ResourceExhausted, match="limit of 2 snapshots"):
         box.snapshot()
+    assert len(list(server.state_dir.glob("snapshots/*"))) == 1
+
+
+def test_snapshots_made_at_the_same_time_share_the_allowance(new_server):
+    server = new_server({"snapshots": {"max_total_mib": 1}})
+    yard, export = server.client(), sealed(images.file("big", bytes(700_000)))
+
+    def overtaken():
+        yield export[:1024]
+        wait_until(lambda: list(server.state_dir.glob("snapshots/*")))
+        yard.snapshots.load(export, labels={"first": "yes"})
+        yield export[1024:]
+
+    with pytest.raises(ResourceExhausted, match="max_total_mib"):
+        yard.snapshots.load(overtaken())
+    assert [each.labels for each in yard.snapshots.list()] == [{"first": "yes"}]
     assert len(list(server.state_dir.glob("snapshots/*"))) == 1

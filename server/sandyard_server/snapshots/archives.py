@@ -50,10 +50,7 @@ class Draft:
     async def add(self, piece: bytes) -> None:
         self.size += len(piece)
         if self.size > self._room:
-            raise ResourceExhausted(
-                f"the snapshot is past the {self._room:,} bytes that are left of the tenant's allowance; "
-                "delete snapshots, or raise snapshots.max_total_mib"
-            )
+            raise past_allowance(self._room)
         await asyncio.to_thread(self._write, piece)
 
     def _write(self, piece: bytes) -> None:
@@ -113,6 +110,13 @@ class Archives:
 
     def _open(self, snapshot_id: str, mode: str) -> BinaryIO:
         return self.path(snapshot_id).open(mode)  # type: ignore[return-value]
+
+
+def past_allowance(room: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"the snapshot is past the {room:,} bytes that are left of the tenant's allowance; "
+        "delete snapshots, or raise snapshots.max_total_mib"
+    )
 
 
 def damaged(snapshot: Snapshot, cause: str) -> DataLoss:

@@ -13,7 +13,7 @@ from sandyard.v1.snapshot_service_pb2 import SNAPSHOT_SCOPE_WORKSPACE, Snapshot
 from sandyard_server import checks
 from sandyard_server.providers.registry import Providers
 from sandyard_server.snapshots import tables
-from sandyard_server.snapshots.archives import Archives
+from sandyard_server.snapshots.archives import Archives, past_allowance
 from sandyard_server.snapshots.settings import SnapshotSettings
 from sandyard_server.snapshots.tables import FORKING, READY, Saved
 from sandyard_server.store import Store
@@ -79,6 +79,7 @@ class Keeper:
         snapshot = saved.snapshot
         # A stop or a fork must not fail because the tenant has kept too many.
         counted = state == READY and not snapshot.automatic
+        allowance = self.settings.max_total_mib << 20
 
         def record(db: Database) -> int:
             count, size = tables.usage(db, snapshot.tenant)
@@ -88,11 +89,19 @@ class Keeper:
                 tables.insert(db, saved, request_id)
             except sqlite3.IntegrityError:
                 raise Aborted("an earlier request with this request_id is still at work; try again") from None
-            return (self.settings.max_total_mib << 20) - (size if counted else 0)
+            return allowance - (size if counted else 0)
+
+        def finish(db: Database) -> None:
+            # Snapshots that are made at the same time were each told of the same room.
+            if counted and snapshot.scope == SNAPSHOT_SCOPE_WORKSPACE:
+                room = allowance - tables.usage(db, snapshot.tenant)[1]
+                if snapshot.size_bytes > room:
+                    raise past_allowance(max(0, room))
+            tables.finish(db, snapshot, state)
 
         try:
             yield max(0, await self._store.write(record))
-            await self._store.write(lambda db: tables.finish(db, snapshot, state), durable=state == READY)
+            await self._store.write(finish, durable=state == READY)
         except BaseException:
             # In a task of its own, so that a second cancellation cannot cut it short.
             await self._tasks.run(self.discard(snapshot), f"discard {snapshot.id}")
