@@ -3,9 +3,11 @@
 import base64
 import os
 import random
+import socket
 import ssl
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -98,6 +100,23 @@ def test_a_checkout_is_there_at_create_and_git_finds_it_clean(create, forge, tmp
     script = "git status --short --branch; git log --format=%H; git remote get-url origin"
     report = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=ENV, text=True)
     assert report.splitlines() == ["## main...origin/main", forge.last, f"{forge.plain.url}/repo"]
+
+
+def test_one_tenants_stalled_fetches_keep_no_other_waiting(server, create, forge):
+    boxes = [create() for _ in range(8)]
+    with (
+        create(on=server.client(server.token("neighbour"))) as other,
+        ThreadPoolExecutor(len(boxes)) as threads,
+        ExitStack() as sockets,
+    ):
+        silent = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
+        silent.settimeout(60)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/repo"
+        stalled = [threads.submit(checkout, box, "r", url) for box in boxes]
+        for _ in boxes:
+            sockets.enter_context(silent.accept()[0])
+        assert checkout(other, "r", f"{forge.plain.url}/repo") == forge.last
+        assert not any(fetch.done() for fetch in stalled)
 
 
 def test_every_kind_of_ref_is_found(box, forge):

@@ -53,8 +53,9 @@ def test_host_paths_must_lie_under_the_operators_roots(server, create, host_root
                 create(**options)
     with pytest.raises(PermissionDenied, match="host_roots"):
         create(on=server.client(server.token("other")), mounts=[f"{host_folder}:/m"])
-    with pytest.raises(PermissionDenied, match="only for reading"):
-        create(mounts=[f"{host_root}/frozen:/m:rw"])
+    for path in (host_root / "frozen", host_root):
+        with pytest.raises(PermissionDenied, match="only for reading"):
+            create(mounts=[f"{path}:/m:rw"])
     with pytest.raises(FailedPrecondition, match=r"mounts\[0\].host_path.*No such"):
         create(mounts=[f"{host_folder}/absent:/m"])
     for target in ("/", "/proc/x", "/run", "a/../../etc", "/a,b", "/a\nb"):

@@ -8,9 +8,10 @@ import pytest
 
 from harness import FULL_SIZE, environment
 from sandyard import AlreadyExists, FailedPrecondition, FileNotFound, InvalidArgument, PermissionDenied
-from sandyard.v1.file_service_pb2 import PatchOperation
+from sandyard.v1.file_service_pb2 import PATCH_ACTION_ADD, ApplyPatchRequest, PatchOperation
 from sandyard_conformance.probes import shell
 from sandyard_server.workspace.patch import diff
+from sandyard_server.workspace.patch.envelope import operations
 
 REFERENCE = """
 import json, sys
@@ -80,6 +81,26 @@ def test_a_search_that_takes_too_long_is_given_up():
 
 def envelope(*lines):
     return "\n".join(["*** Begin Patch", *lines, "*** End Patch"])
+
+
+def test_any_patch_is_read_or_refused_with_a_cause():
+    headers = [f"*** {verb} File:{path}" for verb in ("Add", "Update", "Delete") for path in (" a", " b\r")]
+    odd = ["*** Add File:", "*** Move to: c", "*** Move to:", "*** End of File", "*** End Patch", "***", "\0"]
+    lines = [*headers, *odd, *["@@", "@@ x", " x", "-x", "+y", "", " ", "-", "\r", "\ufeff"] * 3]
+    rng, outcomes = random.Random(9), set()
+    for _ in range(50_000 if FULL_SIZE else 3000):
+        patch = envelope(rng.choice(headers + odd), *rng.choices(lines, k=rng.randrange(6)))
+        try:
+            for _, operation in operations(ApplyPatchRequest(patch=patch)):
+                assert operation.action and operation.path in ("a", "b")
+                if operation.action == PATCH_ACTION_ADD:
+                    diff.created(operation.diff)
+                else:
+                    diff.updated(rng.choice(["", "x", "x\n", "\ufeffx\r\n\r\nx"]), operation.diff)
+            outcomes.add(None)
+        except (InvalidArgument, diff.Malformed, diff.Mismatch) as error:
+            outcomes.add(type(error))
+    assert outcomes == {None, InvalidArgument, diff.Malformed, diff.Mismatch}
 
 
 def state(box):

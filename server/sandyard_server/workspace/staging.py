@@ -47,12 +47,13 @@ class StagedArchives:
             staged.file.flush()
 
         try:
+            # An upload that sends nothing holds a descriptor all the same.
+            await self._make_room(tenant)
             async for piece in content:
                 staged.size += len(piece)
                 self._bytes[tenant] += len(piece)
                 await self._make_room(tenant)
                 await asyncio.to_thread(write, piece)
-            await self._make_room(tenant)
         except BaseException as error:
             await self._drop(tenant, staged)
             if isinstance(error, OSError):

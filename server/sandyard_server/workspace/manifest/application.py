@@ -15,7 +15,7 @@ from sandyard_server.workspace.manifest import git
 from sandyard_server.workspace.manifest.accounts import GROUP, PASSWD, Accounts
 from sandyard_server.workspace.manifest.records import Record, Records
 from sandyard_server.workspace.manifest.sources import Sources
-from sandyard_server.workspace.manifest.transaction import Plan, Transaction
+from sandyard_server.workspace.manifest.transaction import STAGE_PREFIX, Plan, Transaction
 from sandyard_server.workspace.manifest.validation import MAX_EPHEMERAL_PATHS
 from sandyard_server.workspace.staging import StagedArchives
 
@@ -37,6 +37,12 @@ class Applier:
         transaction = Transaction(live.connection, Plan())
         sandbox_id, commits = live.sandbox.id, dict[str, str]()
         changes_files = bool(manifest.entries or manifest.users or manifest.groups)
+        passing = {transaction.plan.stage}
+        if any(entry.ephemeral for entry in manifest.entries):
+            # The latest such stage stays listed, so that a snapshot which outlasts this call notices it.
+            stages = {path for path in live.unsaved_paths if path.startswith(STAGE_PREFIX)}
+            live.unsaved_paths -= stages - {*before.ephemeral_paths}
+            passing.clear()
         live.unsaved_paths |= {transaction.plan.stage, *after.ephemeral_paths}
         try:
             if changes_files:
@@ -58,9 +64,7 @@ class Applier:
                         f"the manifest failed ({error}), and is not yet undone: {failure}"
                     ) from error
             else:
-                live.unsaved_paths -= {transaction.plan.stage, *after.ephemeral_paths} - {
-                    *before.ephemeral_paths
-                }
+                live.unsaved_paths -= {*passing, *after.ephemeral_paths} - {*before.ephemeral_paths}
             raise
         live.env |= after.env | ephemeral_env
         live.unsaved_paths -= {*before.ephemeral_paths} - {*after.ephemeral_paths}
@@ -69,7 +73,7 @@ class Applier:
             if before.memory_key not in ("", after.memory_key):
                 await live.connection.remember(before.memory_key, b"")
             await self.settle(live)
-            live.unsaved_paths.discard(transaction.plan.stage)
+            live.unsaved_paths -= passing
         return commits
 
     async def settle(self, live: Live) -> Record:

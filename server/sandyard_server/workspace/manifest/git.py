@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from sandyard.errors import DeadlineExceeded, FailedPrecondition, ResourceExhausted
 from sandyard.v1.file_pb2 import FILE_TYPE_DIRECTORY
@@ -157,7 +158,8 @@ class Repositories:
         self._settings = settings
         self._secrets = secrets
         self._egress = egress
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        #: By tenant, so that one tenant's slow remotes keep no other waiting.
+        self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
     async def fetched(self, tenant: str, field: str, source: GitSource) -> AsyncIterator[Checkout]:
@@ -170,7 +172,8 @@ class Repositories:
                     self._secrets, tenant, f"{field}.secret", source.secret, [remote]
                 )
                 checkout.authorize(remote.origin, password)
-            async with self._slots, self._egress.loopback_proxy() as proxy:
+            slots = self._slots.setdefault(tenant, asyncio.Semaphore(_AT_ONCE))
+            async with slots, self._egress.loopback_proxy() as proxy:
                 try:
                     await self._bounded(field, folder, asyncio.create_task(checkout.fetch(dict(proxy.env))))
                 except _Failed as failure:

@@ -19,6 +19,7 @@ from sandyard_server.workspace import names, tar
 from sandyard_server.workspace.files import in_pieces
 from sandyard_server.workspace.manifest.accounts import Accounts
 
+STAGE_PREFIX = f"{WORKSPACE}/.sandyard-stage-"
 _ROOT = FileAccess()
 #: The workload can swap any part of the workspace for a link, and must not steer root out of it.
 _CONFINED = FileAccess(grants=[Grant(WORKSPACE.encode(), writable=True)])
@@ -30,7 +31,7 @@ _MAX_FOLDER = 2_000_000
 class Plan:
     """Stored as JSON, so bytes that are not UTF-8 are surrogates."""
 
-    stage: str = field(default_factory=lambda: f"{WORKSPACE}/.sandyard-stage-{secrets.token_hex(8)}")
+    stage: str = field(default_factory=lambda: STAGE_PREFIX + secrets.token_hex(8))
     #: A path relative to the workspace, and whether it replaces something.
     moves: list[tuple[str, bool]] = field(default_factory=list)
     #: A folder that is merged into, with its old mode and owner.

@@ -69,6 +69,12 @@ class HostPaths:
             )
         if writable and max(roots, key=lambda root: len(root.path.parts)).read_only:
             raise PermissionDenied(f"{field}: the operator offers it only for reading", field=field)
+        if writable and any(
+            root.read_only and root.is_for(tenant) and path in root.path.parents for root in self._roots
+        ):
+            raise PermissionDenied(
+                f"{field}: holds a folder that the operator offers only for reading", field=field
+            )
         if path.is_relative_to(self._state_dir) or self._state_dir.is_relative_to(path):
             raise PermissionDenied(f"{field}: overlaps the server's state folder", field=field)
         try:
