@@ -19,7 +19,8 @@ uint64_t workload_oom_kills(void);
 size_t kill_descendants(pid_t root);
 
 /* Older gVisor has no subreapers, so a supervisor cannot anchor orphans. There a command's processes inherit
- * a tag in RLIMIT_RSS, which nothing enforces and /proc shows. Everywhere else the tag is zero. */
+ * a tag in RLIMIT_RSS, which nothing enforces, /proc shows and they cannot change. Elsewhere the tag is zero.
+ */
 uint64_t workload_new_tag(void);
 void workload_take_tag(uint64_t tag);
 /* Kills everything that has the tag, and waits a bounded time for that. */

@@ -123,6 +123,19 @@ def test_a_sandbox_that_is_killed_whole_for_memory_says_so(create):
     assert box.info.ending.reason == END_REASON_OUT_OF_MEMORY
 
 
+@pytest.mark.targets("docker-gvisor")
+def test_a_kill_ends_an_orphan_that_has_set_its_own_limits(box):
+    limits = "ulimit -m 1000; ulimit -n 100; ulimit -n >/tmp/limit"
+    process = box.spawn(
+        ["bash", "-c", f"( ({limits}; exec setsid sleep 987) & ); touch /tmp/left; sleep 600"]
+    )
+    orphans = "grep -l '98[7]' /proc/[0-9]*/cmdline | xargs -r grep -L 'ulimi[t]'"
+    wait_until(lambda: box.exists("/tmp/left") and box.exec(orphans).stdout)
+    process.kill()
+    process.wait()
+    assert (box.exec(orphans).stdout, box.read_file("/tmp/limit")) == (b"", b"100\n")
+
+
 @pytest.mark.targets("docker")
 def test_a_killed_container_is_failed_and_starts_again(target, box):
     box.exec("echo kept >/workspace/a")
