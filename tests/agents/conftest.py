@@ -1,6 +1,6 @@
 import pytest
 
-from agents import stage
+from harness import stage
 from sandyard_conformance.internet import Internet
 
 

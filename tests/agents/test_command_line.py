@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from agents.stage import open_gate
 from harness import REPOSITORY
+from harness.stage import open_gate
 from sandyard import AsyncClient
 
 HELLO = REPOSITORY / "examples/agents/hello"

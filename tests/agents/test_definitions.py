@@ -2,7 +2,7 @@
 
 import pytest
 
-from agents.stage import scripted
+from harness.stage import scripted
 from sandyard import (
     Aborted,
     FailedPrecondition,

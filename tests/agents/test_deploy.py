@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agents import stage
-from agents.stage import scripted
-from harness import FULL_SIZE, REPOSITORY, engine_image, images, wait_until
+from harness import FULL_SIZE, REPOSITORY, engine_image, images, stage, wait_until
+from harness.stage import scripted
 from sandyard import AgentError, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unsupported
 
 

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from agents import stage
-from harness import wait_until
+from harness import stage, wait_until
 from sandyard import AgentError, AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Unsupported
 from sandyard.v1.agent_extension_pb2 import AgentCheck
 

@@ -13,9 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from agents import stage
-from agents.stage import await_state, log_of, scripted
-from harness import FULL_SIZE, wait_until
+from harness import FULL_SIZE, stage, wait_until
+from harness.stage import await_state, log_of, scripted
 from sandyard import Aborted, AgentError, FailedPrecondition, NotFound, SandboxNotRunning
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agents.stage import open_gate
 from harness import FULL_SIZE, wait_until
+from harness.stage import open_gate
 from sandyard import AgentError, AlreadyExists, DeadlineExceeded, InvalidArgument, NotFound
 from sandyard.v1.agent_message_pb2 import AgentPart
 

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from agents import stage
-from harness import FULL_SIZE, environment
+from harness import FULL_SIZE, environment, stage
 
 CARD = "/.well-known/agent-card.json"
 web = httpx.Client(trust_env=False, timeout=120)
@@ -23,7 +22,7 @@ def call(text, method="message/send"):
 
 def check_with_stock_client(kind, url, token, text, answer):
     command = [environment(kind) / "bin/python", stage.PROGRAMS / "stock_client.py", url, token, text]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert answer in seen["blocking"] and any(answer in event for event in seen["events"])

@@ -10,9 +10,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from harness import CACHE, environment, require, wait_until
+from harness import CACHE, REPOSITORY, environment, require, wait_until
 
-PROGRAMS = Path(__file__).parent / "programs"
+PROGRAMS = REPOSITORY / "tests/agents/programs"
 GATEWAY_KEY = "sk-operator-0123456789"
 
 
