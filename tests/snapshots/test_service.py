@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import images
+from harness import images, wait_until
 from sandyard import (
     AlreadyExists,
     DataLoss,
@@ -18,7 +18,6 @@ from sandyard import (
 from sandyard.v1.snapshot_service_pb2 import ListSnapshotsRequest
 from sandyard.v1.snapshot_service_pb2_grpc import SnapshotServiceStub
 from sandyard_conformance.probes import shell
-from sandyard_conformance.waiting import wait_until
 from sandyard_server.snapshots.archives import seal
 
 

@@ -96,6 +96,12 @@ def server(target, config, _once):
     return _once((target, "workspace server"), make)
 
 
+@pytest.fixture(scope="session")
+def yard(server, _once):
+    """pytest keeps one value for the suite's own `yard`, whichever `server` it was first made from."""
+    return _once((server, "client"), lambda _: server.client())
+
+
 @pytest.fixture
 def stored_by():
     """Tells which of a server's own files hold some bytes. Sandboxes' files and mounts do not count."""

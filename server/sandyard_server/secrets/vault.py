@@ -10,6 +10,7 @@ from codecs import BOM_UTF8
 from pathlib import Path
 
 from sandyard.errors import DataLoss, FailedPrecondition
+from sandyard_server.durable import sync_folder
 
 _FORMAT = b"\x01"
 _MIN_KEY, _MAX_KEY = 32, 4096
@@ -70,8 +71,4 @@ def _create_key(path: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.rename(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_folder(path.parent)

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from sandyard.errors import DataLoss, InvalidArgument, ResourceExhausted
 from sandyard.v1.snapshot_service_pb2 import Snapshot
+from sandyard_server.durable import sync_folder
 
 SEAL_BYTES = 512
 _PIECE = 512 << 10
@@ -61,11 +62,7 @@ class Draft:
         self._file.write(seal(self.checksum))
         self._file.flush()
         os.fsync(self._file.fileno())
-        descriptor = os.open(folder, os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(folder)
 
 
 class Archives:
