@@ -14,7 +14,8 @@ from sandyard import Client
 FIX = """
 import json, os, sys, urllib.request
 url, model = sys.argv[1:]
-prompt = f"Fix this. Reply with only the code.\\n{open('greet.py').read()}\\nIt must pass:\\n{open('test.py').read()}"
+code, test = open("greet.py").read(), open("test.py").read()
+prompt = f"Fix this. Reply with only the code.\\n{code}\\nIt must pass:\\n{test}"
 request = urllib.request.Request(
     f"{url}/chat/completions",
     json.dumps({"model": model, "messages": [{"role": "user", "content": prompt}]}).encode(),

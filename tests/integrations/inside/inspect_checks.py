@@ -136,6 +136,9 @@ def test_failures_become_the_errors_that_inspect_shows_the_model():
         environment = await start()
         assert (await environment.exec(["absent"])).returncode == 127
         assert "/absent" in (await environment.exec(["ls"], cwd="/absent")).stderr
+        assert "the limit is" in (await environment.exec(["echo", "x" * 200_000])).stderr
+        with pytest.raises(ValueError, match="embedded null byte"):
+            await environment.exec(["echo", "\0"])
         with pytest.raises(OutputLimitExceededError):
             await environment.exec(["head", "-c", "11M", "/dev/zero"])
         with pytest.raises(SandboxUserUnsupportedError):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from agents import RunConfig, Runner
 from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig, errors
 from agents.sandbox.entries import Dir, File
 from agents.sandbox.manifest import Environment
@@ -14,6 +13,7 @@ from agents.sandbox.types import User
 from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall
 
+from agents import RunConfig, Runner
 from sandyard import AsyncClient, Unavailable
 from sandyard.integrations.openai_agents import SandboxSettings, SandyardClient, SandyardOptions
 

@@ -5,15 +5,15 @@ import codecs
 from sandyard._results import Chunk, Result
 from sandyard.errors import GuestError
 
-TIMED_OUT = 124
-_COULD_NOT_START = 126
+_TIMED_OUT = 124
+COULD_NOT_START = 126
 
 
 def as_a_shell(result: Result) -> tuple[int, bytes]:
     """The exit code, and stderr with a line for whatever the code cannot say. A lost command raises."""
     if result.outcome == "lost":
         raise GuestError(f"the command's outcome is unknown; it was {result.message}")
-    code = TIMED_OUT if result.timed_out else result.exit_code
+    code = _TIMED_OUT if result.timed_out else result.exit_code
     notes = []
     if result.timed_out or result.out_of_memory or result.outcome == "failed_to_start":
         notes.append(result.message)
@@ -23,7 +23,7 @@ def as_a_shell(result: Result) -> tuple[int, bytes]:
     if notes and stderr and not stderr.endswith(b"\n"):
         stderr += b"\n"
     stderr += "".join(f"sandyard: {note}\n" for note in notes).encode()
-    return _COULD_NOT_START if code is None else code, stderr
+    return COULD_NOT_START if code is None else code, stderr
 
 
 class Excerpt:

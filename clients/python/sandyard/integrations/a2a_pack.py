@@ -89,7 +89,7 @@ class SandyardClient(SandboxClient):
             cpus=spec.cpus,
             workspace=spec.workspace,
             secrets=spec.secrets,
-            network=None,
+            network="allowlist" if spec.egress else "none",
             allow=spec.egress,
             labels={**spec.labels, FRAMEWORK_LABEL: _FRAMEWORK},
         )

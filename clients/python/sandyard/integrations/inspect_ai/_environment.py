@@ -23,9 +23,16 @@ from inspect_ai.util import (
 )
 
 from sandyard._async.sandbox import AsyncSandbox
-from sandyard.errors import NotFound, SandboxNotRunning, SandyardError, Unavailable, Unsupported
+from sandyard.errors import (
+    InvalidArgument,
+    NotFound,
+    SandboxNotRunning,
+    SandyardError,
+    Unavailable,
+    Unsupported,
+)
 from sandyard.integrations._clients import FRAMEWORK_LABEL, Clients
-from sandyard.integrations._output import as_a_shell
+from sandyard.integrations._output import COULD_NOT_START, as_a_shell
 from sandyard.integrations._settings import SandboxSettings
 from sandyard.integrations.inspect_ai._config import CONFIG_FILES, read_config
 from sandyard.v1.process_pb2 import ProcessResult
@@ -114,15 +121,21 @@ class SandyardEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         with _inspects_errors(user):
-            result = await self.box.exec(
-                cmd,
-                stdin=input,
-                cwd=cwd,
-                env=env,
-                user=user,
-                timeout=timeout or None,
-                max_output_bytes=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
-            )
+            try:
+                result = await self.box.exec(
+                    cmd,
+                    stdin=input,
+                    cwd=cwd,
+                    env=env,
+                    user=user,
+                    timeout=timeout or None,
+                    max_output_bytes=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
+                )
+            except InvalidArgument as error:
+                # A model's overlong command fails as a command, and its sample goes on.
+                if error.details.get("field") != "command.argv" or "NUL byte" in error.message:
+                    raise
+                return ExecResult(False, COULD_NOT_START, "", f"sandyard: {error.message}\n")
             code, stderr = as_a_shell(result)
         if result.timed_out:
             so_far = result.stdout_text + result.stderr_text
@@ -181,8 +194,14 @@ def _inspects_errors(user: str | None, file: str | None = None) -> Iterator[None
     try:
         yield
     except SandyardError as error:
-        if user and (error.details.get("field", "").endswith("user") or isinstance(error, Unsupported)):
+        about_user = error.details.get("field", "").endswith("user") or error.message.startswith(
+            f"user {user}:"
+        )
+        if user and (about_user or isinstance(error, Unsupported)):
             raise SandboxUserUnsupportedError(error.message) from error
+        if isinstance(error, InvalidArgument) and "NUL byte" in error.message:
+            # Inspect looks for these words, which are Python's own.
+            raise ValueError("embedded null byte") from error
         if number := getattr(errno, error.details.get("errno", ""), None):
             kind = PermissionError if number == errno.EROFS else OSError
             raise kind(number, os.strerror(number), file) from error
