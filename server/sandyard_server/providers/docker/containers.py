@@ -8,7 +8,7 @@ from sandyard.errors import FailedPrecondition, GuestError, InvalidArgument, Pro
 from sandyard.v1.sandbox_pb2 import ImageConfig
 from sandyard_server.providers.connection import Attributes, FileAccess
 from sandyard_server.providers.docker import names
-from sandyard_server.providers.docker.blueprint import Blueprint, is_within, mount_targets
+from sandyard_server.providers.docker.blueprint import ENGINE_DIR, Blueprint, is_within, mount_targets
 from sandyard_server.providers.docker.daemon import Daemon, Json, ignoring, to_the_end
 from sandyard_server.providers.docker.images import settings_of
 from sandyard_server.providers.docker.kit import Kit
@@ -164,7 +164,8 @@ def _is_reserved(path: str) -> bool:
 
 def _refuse_reserved(launch: Launch, owner: Names) -> None:
     for target in mount_targets(launch):
-        if _is_reserved(target):
+        # The engine's sidecar takes over its folder as root, so that must never be one of the host's.
+        if _is_reserved(target) or is_within(target, ENGINE_DIR):
             raise InvalidArgument.at("mounts", f"nothing can be mounted at {target}")
     for volume in launch.volumes:
         if volume.name.startswith((names.GUEST_VOLUME_PREFIX, owner.container(""))):
