@@ -295,6 +295,12 @@ def test_a_dockerfile_is_built_once(yard, deploy, target):
 
 
 @pytest.mark.targets("docker")
+def test_only_an_admin_has_a_dockerfile_built(server):
+    with pytest.raises(Unsupported, match="needs the admin role"):
+        server.client(server.token("team")).agents.deploy({"Dockerfile": "FROM scratch"}, agent="unbuilt")
+
+
+@pytest.mark.targets("docker")
 @pytest.mark.timeout(600)
 def test_an_agent_can_ask_for_a_docker_engine(target, new_server):
     target.daemon.import_root(engine_image.root_archive(), engine_image.NAME)

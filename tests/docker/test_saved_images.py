@@ -10,6 +10,7 @@ from harness import images
 from sandyard.errors import DataLoss, ImageError, InvalidArgument, Unsupported
 from sandyard.v1.process_pb2 import Command
 from sandyard.v1.sandbox_pb2 import Sandbox, SandboxSpec
+from sandyard_server.caller import Caller, Role
 from sandyard_server.providers import Bind, Launch, ProviderContext
 from sandyard_server.providers.connection import Reading, Start
 from sandyard_server.providers.docker import DockerProvider
@@ -155,7 +156,22 @@ async def test_a_failed_build_says_why_and_leaves_no_container(target, bench):
     assert len(target.daemon.containers()) == before
 
 
-@pytest.mark.parametrize("bench", [{"builds": "off"}, {"runtime": "runsc"}], indirect=True)
-async def test_a_build_is_refused_where_the_operator_wants_none_or_more_isolation(bench):
-    with pytest.raises(Unsupported, match=r"turned off|outside runsc"):
+@pytest.mark.parametrize(
+    ("bench", "allowed"),
+    [({}, [Role.ADMIN]), ({"builders": "everyone"}, [Role.NORMAL, Role.ADMIN]), ({"builds": "off"}, [])],
+    indirect=["bench"],
+)
+async def test_the_operator_says_who_may_build(bench, allowed):
+    callers = [Caller("team", role, "ann") for role in (Role.NORMAL, Role.ADMIN)]
+    assert [caller.role for caller in callers if not bench.provider.build_refusal(caller)] == allowed
+
+
+async def test_a_host_folder_cannot_stand_in_for_the_engines(bench, tmp_path):
+    with pytest.raises(InvalidArgument, match="nothing can be mounted at /run/sandyard-engine"):
+        await bench.create(binds=[Bind(tmp_path, "/run/sandyard-engine", False)])
+
+
+@pytest.mark.parametrize("bench", [{"runtime": "runsc"}], indirect=True)
+async def test_a_build_is_refused_where_the_operator_wants_more_isolation(bench):
+    with pytest.raises(Unsupported, match="outside runsc"):
         await bench.provider.build(folder(Dockerfile=f"FROM {images.busybox().tag}\n"), print)

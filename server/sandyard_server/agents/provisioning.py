@@ -38,6 +38,8 @@ _ROOT_FIELDS = ("image", "snapshot", "user", "profile")
 class Builder(Protocol):
     """A provider that can build a Dockerfile."""
 
+    def build_refusal(self, caller: Caller) -> str | None: ...
+
     async def build(self, context_tar: AsyncIterable[bytes], report: Callable[[str], None]) -> str: ...
 
     async def delete_build(self, image: str) -> None: ...
@@ -65,11 +67,14 @@ class Provisioner:
     ) -> bool:
         """Points `spec` at the image of the version's Dockerfile. False means that none can be built."""
         name, builder = await self._find_builder(spec)
-        if builder is None:
+        current = await self._current(caller, version)
+        # Anyone in the tenant may deploy what an admin has built.
+        refusal = builder.build_refusal(caller) if builder and name not in current.built_images else None
+        if builder is None or refusal:
             if version.spec.dockerfile == DOCKERFILE_USE_REQUIRED:
                 raise Unsupported(
                     "the agent needs its Dockerfile built, and no provider that may be used can build one; "
-                    "enable `docker`, or name an `image` or a `command` in agent.toml"
+                    f"{refusal or 'enable `docker`'}; or name an `image` or a `command` in agent.toml"
                 )
             report("no provider can build the Dockerfile, so the command runs in the folder itself")
             return False

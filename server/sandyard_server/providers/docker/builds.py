@@ -33,8 +33,6 @@ class Builds:
 
     async def build(self, context_tar: AsyncIterable[bytes], report: Report, info: Json) -> str:
         setting = f"providers.{self._names.provider}.builds"
-        if self._options.builds == "off":
-            raise Unsupported(f"the operator has turned off {setting}")
         if self._options.runtime not in ("", info["DefaultRuntime"]):
             raise Unsupported(
                 f"Docker would run the build outside {self._options.runtime}; make that its default"

@@ -31,6 +31,8 @@ class Options(Section):
     engine_image: str = ""
     #: Whether Dockerfiles are built, and whether their RUN steps have the daemon's network.
     builds: Literal["off", "offline", "online"] = "offline"
+    #: Whose Dockerfiles. One can read any image in the daemon, and have the daemon fetch any URL.
+    builders: Literal["admins", "everyone"] = "admins"
 
     @field_validator("host")
     @classmethod

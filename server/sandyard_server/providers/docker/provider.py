@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Mapping, Sequence
 from sandyard.errors import FailedPrecondition, SandyardError, Unsupported
 from sandyard.v1 import provider_pb2 as pb
 from sandyard.v1.sandbox_pb2 import PULL_POLICY_IF_MISSING, Ending, Sandbox, SandboxSpec, SandboxStats
+from sandyard_server.caller import Caller, Role
 from sandyard_server.providers.connection import Connection
 from sandyard_server.providers.docker import engine, names
 from sandyard_server.providers.docker.builds import Builds
@@ -24,37 +25,35 @@ from sandyard_server.settings import parse_table
 
 #: What the provider offers where the trial finds no gap.
 _CAPABILITIES = [
-    pb.Capability.Value(f"CAPABILITY_{name}")
-    for name in (
-        *(
-            "READ_ONLY_ROOT",
-            "NO_NETWORK",
-            "EGRESS_ALLOWLIST",
-            "PROCESS_TIMEOUT",
-            "CLEANUP",
-            "OUTPUT_REDACTION",
-        ),
-        *("PTY", "STDIN", "SIGNALS", "STREAMING", "MEMORY_LIMIT", "CPU_LIMIT", "PROCESS_LIMIT", "DISK_LIMIT"),
-        *(
-            "MULTIPLE_USERS",
-            "IMAGES",
-            "STOP_START",
-            "STATS",
-            "PORTS",
-            "BOUND_SECRETS",
-            "POSIX_FILES",
-            "FILE_WATCH",
-        ),
-        *(
-            "PATH_POLICY",
-            "WORKSPACE_SNAPSHOTS",
-            "FILESYSTEM_SNAPSHOTS",
-            "HOST_MOUNTS",
-            "VOLUMES",
-            "DOCKER_ENGINE",
-        ),
-        "OUT_OF_MEMORY_REPORT",
-    )
+    pb.CAPABILITY_READ_ONLY_ROOT,
+    pb.CAPABILITY_NO_NETWORK,
+    pb.CAPABILITY_EGRESS_ALLOWLIST,
+    pb.CAPABILITY_PROCESS_TIMEOUT,
+    pb.CAPABILITY_CLEANUP,
+    pb.CAPABILITY_OUTPUT_REDACTION,
+    pb.CAPABILITY_PTY,
+    pb.CAPABILITY_STDIN,
+    pb.CAPABILITY_SIGNALS,
+    pb.CAPABILITY_STREAMING,
+    pb.CAPABILITY_MEMORY_LIMIT,
+    pb.CAPABILITY_CPU_LIMIT,
+    pb.CAPABILITY_PROCESS_LIMIT,
+    pb.CAPABILITY_DISK_LIMIT,
+    pb.CAPABILITY_MULTIPLE_USERS,
+    pb.CAPABILITY_IMAGES,
+    pb.CAPABILITY_STOP_START,
+    pb.CAPABILITY_STATS,
+    pb.CAPABILITY_PORTS,
+    pb.CAPABILITY_BOUND_SECRETS,
+    pb.CAPABILITY_POSIX_FILES,
+    pb.CAPABILITY_FILE_WATCH,
+    pb.CAPABILITY_PATH_POLICY,
+    pb.CAPABILITY_WORKSPACE_SNAPSHOTS,
+    pb.CAPABILITY_FILESYSTEM_SNAPSHOTS,
+    pb.CAPABILITY_HOST_MOUNTS,
+    pb.CAPABILITY_VOLUMES,
+    pb.CAPABILITY_DOCKER_ENGINE,
+    pb.CAPABILITY_OUT_OF_MEMORY_REPORT,
 ]
 _PING_TIMEOUT = 10.0
 _ENGINE_TRIAL_TIMEOUT = 90.0
@@ -205,6 +204,15 @@ class DockerProvider(Provider):
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
         await self._retired.add(self._snapshots.name(snapshot_id))
+
+    def build_refusal(self, caller: Caller) -> str | None:
+        """Says why this caller's Dockerfiles are not built here, if they are not."""
+        table = f"providers.{self.context.name}"
+        if self._options.builds == "off":
+            return f"the operator has turned off {table}.builds"
+        if self._options.builders == "admins" and caller.role < Role.ADMIN:
+            return f'a build needs the admin role, unless {table}.builders is "everyone"'
+        return None
 
     async def build(self, context_tar: AsyncIterable[bytes], report: Report) -> str:
         """Builds the Dockerfile at the top of a tar archive. Only this provider has the image."""
