@@ -62,7 +62,9 @@ def _typescript(folder):
     shutil.copytree(
         REPOSITORY / "clients/typescript", source, ignore=shutil.ignore_patterns("node_modules", "dist")
     )
-    _run(npm, "ci", *NPM_FLAGS, cwd=source)
+    # Only the compiler comes from the checkout. Unpacking it anew would double the time.
+    _run(require("make"), "clients/typescript/node_modules/.package-lock.json", cwd=REPOSITORY)
+    (source / "node_modules").symlink_to(REPOSITORY / "clients/typescript/node_modules")
     _run(npm, "pack", cwd=source)
     project.mkdir()
     (project / "package.json").write_text('{"type": "module"}')

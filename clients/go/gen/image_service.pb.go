@@ -335,12 +335,12 @@ func (*PullImageResponse_Image) isPullImageResponse_Event() {}
 
 type LoadImageRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Types that are valid to be assigned to Part:
+	// Types that are valid to be assigned to Step:
 	//
-	//	*LoadImageRequest_Start_
+	//	*LoadImageRequest_Header_
 	//	*LoadImageRequest_Data
-	//	*LoadImageRequest_Commit_
-	Part          isLoadImageRequest_Part `protobuf_oneof:"part"`
+	//	*LoadImageRequest_Commit
+	Step          isLoadImageRequest_Step `protobuf_oneof:"step"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -375,17 +375,17 @@ func (*LoadImageRequest) Descriptor() ([]byte, []int) {
 	return file_sandyard_v1_image_service_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *LoadImageRequest) GetPart() isLoadImageRequest_Part {
+func (x *LoadImageRequest) GetStep() isLoadImageRequest_Step {
 	if x != nil {
-		return x.Part
+		return x.Step
 	}
 	return nil
 }
 
-func (x *LoadImageRequest) GetStart() *LoadImageRequest_Start {
+func (x *LoadImageRequest) GetHeader() *LoadImageRequest_Header {
 	if x != nil {
-		if x, ok := x.Part.(*LoadImageRequest_Start_); ok {
-			return x.Start
+		if x, ok := x.Step.(*LoadImageRequest_Header_); ok {
+			return x.Header
 		}
 	}
 	return nil
@@ -393,47 +393,53 @@ func (x *LoadImageRequest) GetStart() *LoadImageRequest_Start {
 
 func (x *LoadImageRequest) GetData() []byte {
 	if x != nil {
-		if x, ok := x.Part.(*LoadImageRequest_Data); ok {
+		if x, ok := x.Step.(*LoadImageRequest_Data); ok {
 			return x.Data
 		}
 	}
 	return nil
 }
 
-func (x *LoadImageRequest) GetCommit() *LoadImageRequest_Commit {
+func (x *LoadImageRequest) GetCommit() *UploadCommit {
 	if x != nil {
-		if x, ok := x.Part.(*LoadImageRequest_Commit_); ok {
+		if x, ok := x.Step.(*LoadImageRequest_Commit); ok {
 			return x.Commit
 		}
 	}
 	return nil
 }
 
-type isLoadImageRequest_Part interface {
-	isLoadImageRequest_Part()
+type isLoadImageRequest_Step interface {
+	isLoadImageRequest_Step()
 }
 
-type LoadImageRequest_Start_ struct {
-	Start *LoadImageRequest_Start `protobuf:"bytes,1,opt,name=start,proto3,oneof"`
+type LoadImageRequest_Header_ struct {
+	Header *LoadImageRequest_Header `protobuf:"bytes,1,opt,name=header,proto3,oneof"`
 }
 
 type LoadImageRequest_Data struct {
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
 }
 
-type LoadImageRequest_Commit_ struct {
-	Commit *LoadImageRequest_Commit `protobuf:"bytes,3,opt,name=commit,proto3,oneof"`
+type LoadImageRequest_Commit struct {
+	Commit *UploadCommit `protobuf:"bytes,3,opt,name=commit,proto3,oneof"`
 }
 
-func (*LoadImageRequest_Start_) isLoadImageRequest_Part() {}
+func (*LoadImageRequest_Header_) isLoadImageRequest_Step() {}
 
-func (*LoadImageRequest_Data) isLoadImageRequest_Part() {}
+func (*LoadImageRequest_Data) isLoadImageRequest_Step() {}
 
-func (*LoadImageRequest_Commit_) isLoadImageRequest_Part() {}
+func (*LoadImageRequest_Commit) isLoadImageRequest_Step() {}
 
 type LoadImageResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Images        []*Image               `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Event:
+	//
+	//	*LoadImageResponse_Ready
+	//	*LoadImageResponse_Halt
+	//	*LoadImageResponse_Loaded_
+	//	*LoadImageResponse_Heartbeat
+	Event         isLoadImageResponse_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -468,12 +474,76 @@ func (*LoadImageResponse) Descriptor() ([]byte, []int) {
 	return file_sandyard_v1_image_service_proto_rawDescGZIP(), []int{5}
 }
 
-func (x *LoadImageResponse) GetImages() []*Image {
+func (x *LoadImageResponse) GetEvent() isLoadImageResponse_Event {
 	if x != nil {
-		return x.Images
+		return x.Event
 	}
 	return nil
 }
+
+func (x *LoadImageResponse) GetReady() *UploadReady {
+	if x != nil {
+		if x, ok := x.Event.(*LoadImageResponse_Ready); ok {
+			return x.Ready
+		}
+	}
+	return nil
+}
+
+func (x *LoadImageResponse) GetHalt() *UploadHalt {
+	if x != nil {
+		if x, ok := x.Event.(*LoadImageResponse_Halt); ok {
+			return x.Halt
+		}
+	}
+	return nil
+}
+
+func (x *LoadImageResponse) GetLoaded() *LoadImageResponse_Loaded {
+	if x != nil {
+		if x, ok := x.Event.(*LoadImageResponse_Loaded_); ok {
+			return x.Loaded
+		}
+	}
+	return nil
+}
+
+func (x *LoadImageResponse) GetHeartbeat() *Heartbeat {
+	if x != nil {
+		if x, ok := x.Event.(*LoadImageResponse_Heartbeat); ok {
+			return x.Heartbeat
+		}
+	}
+	return nil
+}
+
+type isLoadImageResponse_Event interface {
+	isLoadImageResponse_Event()
+}
+
+type LoadImageResponse_Ready struct {
+	Ready *UploadReady `protobuf:"bytes,1,opt,name=ready,proto3,oneof"`
+}
+
+type LoadImageResponse_Halt struct {
+	Halt *UploadHalt `protobuf:"bytes,2,opt,name=halt,proto3,oneof"`
+}
+
+type LoadImageResponse_Loaded_ struct {
+	Loaded *LoadImageResponse_Loaded `protobuf:"bytes,3,opt,name=loaded,proto3,oneof"`
+}
+
+type LoadImageResponse_Heartbeat struct {
+	Heartbeat *Heartbeat `protobuf:"bytes,4,opt,name=heartbeat,proto3,oneof"`
+}
+
+func (*LoadImageResponse_Ready) isLoadImageResponse_Event() {}
+
+func (*LoadImageResponse_Halt) isLoadImageResponse_Event() {}
+
+func (*LoadImageResponse_Loaded_) isLoadImageResponse_Event() {}
+
+func (*LoadImageResponse_Heartbeat) isLoadImageResponse_Event() {}
 
 type ListImagesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -795,7 +865,7 @@ func (x *PruneImagesResponse) GetFreedBytes() uint64 {
 	return 0
 }
 
-type LoadImageRequest_Start struct {
+type LoadImageRequest_Header struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Provider      string                 `protobuf:"bytes,2,opt,name=provider,proto3" json:"provider,omitempty"`
@@ -803,20 +873,20 @@ type LoadImageRequest_Start struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *LoadImageRequest_Start) Reset() {
-	*x = LoadImageRequest_Start{}
+func (x *LoadImageRequest_Header) Reset() {
+	*x = LoadImageRequest_Header{}
 	mi := &file_sandyard_v1_image_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *LoadImageRequest_Start) String() string {
+func (x *LoadImageRequest_Header) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*LoadImageRequest_Start) ProtoMessage() {}
+func (*LoadImageRequest_Header) ProtoMessage() {}
 
-func (x *LoadImageRequest_Start) ProtoReflect() protoreflect.Message {
+func (x *LoadImageRequest_Header) ProtoReflect() protoreflect.Message {
 	mi := &file_sandyard_v1_image_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -828,46 +898,46 @@ func (x *LoadImageRequest_Start) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use LoadImageRequest_Start.ProtoReflect.Descriptor instead.
-func (*LoadImageRequest_Start) Descriptor() ([]byte, []int) {
+// Deprecated: Use LoadImageRequest_Header.ProtoReflect.Descriptor instead.
+func (*LoadImageRequest_Header) Descriptor() ([]byte, []int) {
 	return file_sandyard_v1_image_service_proto_rawDescGZIP(), []int{4, 0}
 }
 
-func (x *LoadImageRequest_Start) GetName() string {
+func (x *LoadImageRequest_Header) GetName() string {
 	if x != nil {
 		return x.Name
 	}
 	return ""
 }
 
-func (x *LoadImageRequest_Start) GetProvider() string {
+func (x *LoadImageRequest_Header) GetProvider() string {
 	if x != nil {
 		return x.Provider
 	}
 	return ""
 }
 
-type LoadImageRequest_Commit struct {
+type LoadImageResponse_Loaded struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Size          uint64                 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
+	Images        []*Image               `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *LoadImageRequest_Commit) Reset() {
-	*x = LoadImageRequest_Commit{}
+func (x *LoadImageResponse_Loaded) Reset() {
+	*x = LoadImageResponse_Loaded{}
 	mi := &file_sandyard_v1_image_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *LoadImageRequest_Commit) String() string {
+func (x *LoadImageResponse_Loaded) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*LoadImageRequest_Commit) ProtoMessage() {}
+func (*LoadImageResponse_Loaded) ProtoMessage() {}
 
-func (x *LoadImageRequest_Commit) ProtoReflect() protoreflect.Message {
+func (x *LoadImageResponse_Loaded) ProtoReflect() protoreflect.Message {
 	mi := &file_sandyard_v1_image_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -879,23 +949,23 @@ func (x *LoadImageRequest_Commit) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use LoadImageRequest_Commit.ProtoReflect.Descriptor instead.
-func (*LoadImageRequest_Commit) Descriptor() ([]byte, []int) {
-	return file_sandyard_v1_image_service_proto_rawDescGZIP(), []int{4, 1}
+// Deprecated: Use LoadImageResponse_Loaded.ProtoReflect.Descriptor instead.
+func (*LoadImageResponse_Loaded) Descriptor() ([]byte, []int) {
+	return file_sandyard_v1_image_service_proto_rawDescGZIP(), []int{5, 0}
 }
 
-func (x *LoadImageRequest_Commit) GetSize() uint64 {
+func (x *LoadImageResponse_Loaded) GetImages() []*Image {
 	if x != nil {
-		return x.Size
+		return x.Images
 	}
-	return 0
+	return nil
 }
 
 var File_sandyard_v1_image_service_proto protoreflect.FileDescriptor
 
 const file_sandyard_v1_image_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1fsandyard/v1/image_service.proto\x12\vsandyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19sandyard/v1/process.proto\x1a\x19sandyard/v1/sandbox.proto\"\x89\x02\n" +
+	"\x1fsandyard/v1/image_service.proto\x12\vsandyard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1esandyard/v1/file_service.proto\x1a\x19sandyard/v1/process.proto\x1a\x19sandyard/v1/sandbox.proto\"\x89\x02\n" +
 	"\x05Image\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05names\x18\x02 \x03(\tR\x05names\x12\x1d\n" +
@@ -921,19 +991,23 @@ const file_sandyard_v1_image_service_proto_rawDesc = "" +
 	"\bprogress\x18\x01 \x01(\v2\x19.sandyard.v1.PullProgressH\x00R\bprogress\x126\n" +
 	"\theartbeat\x18\x02 \x01(\v2\x16.sandyard.v1.HeartbeatH\x00R\theartbeat\x12*\n" +
 	"\x05image\x18\x03 \x01(\v2\x12.sandyard.v1.ImageH\x00R\x05imageB\a\n" +
-	"\x05event\"\x84\x02\n" +
-	"\x10LoadImageRequest\x12;\n" +
-	"\x05start\x18\x01 \x01(\v2#.sandyard.v1.LoadImageRequest.StartH\x00R\x05start\x12\x14\n" +
-	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12>\n" +
-	"\x06commit\x18\x03 \x01(\v2$.sandyard.v1.LoadImageRequest.CommitH\x00R\x06commit\x1a7\n" +
-	"\x05Start\x12\x12\n" +
+	"\x05event\"\xdf\x01\n" +
+	"\x10LoadImageRequest\x12>\n" +
+	"\x06header\x18\x01 \x01(\v2$.sandyard.v1.LoadImageRequest.HeaderH\x00R\x06header\x12\x14\n" +
+	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x123\n" +
+	"\x06commit\x18\x03 \x01(\v2\x19.sandyard.v1.UploadCommitH\x00R\x06commit\x1a8\n" +
+	"\x06Header\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
-	"\bprovider\x18\x02 \x01(\tR\bprovider\x1a\x1c\n" +
-	"\x06Commit\x12\x12\n" +
-	"\x04size\x18\x01 \x01(\x04R\x04sizeB\x06\n" +
-	"\x04part\"?\n" +
-	"\x11LoadImageResponse\x12*\n" +
-	"\x06images\x18\x01 \x03(\v2\x12.sandyard.v1.ImageR\x06images\"k\n" +
+	"\bprovider\x18\x02 \x01(\tR\bproviderB\x06\n" +
+	"\x04step\"\xac\x02\n" +
+	"\x11LoadImageResponse\x120\n" +
+	"\x05ready\x18\x01 \x01(\v2\x18.sandyard.v1.UploadReadyH\x00R\x05ready\x12-\n" +
+	"\x04halt\x18\x02 \x01(\v2\x17.sandyard.v1.UploadHaltH\x00R\x04halt\x12?\n" +
+	"\x06loaded\x18\x03 \x01(\v2%.sandyard.v1.LoadImageResponse.LoadedH\x00R\x06loaded\x126\n" +
+	"\theartbeat\x18\x04 \x01(\v2\x16.sandyard.v1.HeartbeatH\x00R\theartbeat\x1a4\n" +
+	"\x06Loaded\x12*\n" +
+	"\x06images\x18\x01 \x03(\v2\x12.sandyard.v1.ImageR\x06imagesB\a\n" +
+	"\x05event\"k\n" +
 	"\x11ListImagesRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -958,10 +1032,10 @@ const file_sandyard_v1_image_service_proto_rawDesc = "" +
 	"\vremoved_ids\x18\x01 \x03(\tR\n" +
 	"removedIds\x12\x1f\n" +
 	"\vfreed_bytes\x18\x02 \x01(\x04R\n" +
-	"freedBytes2\x9d\x03\n" +
+	"freedBytes2\x9f\x03\n" +
 	"\fImageService\x12L\n" +
-	"\tPullImage\x12\x1d.sandyard.v1.PullImageRequest\x1a\x1e.sandyard.v1.PullImageResponse0\x01\x12L\n" +
-	"\tLoadImage\x12\x1d.sandyard.v1.LoadImageRequest\x1a\x1e.sandyard.v1.LoadImageResponse(\x01\x12M\n" +
+	"\tPullImage\x12\x1d.sandyard.v1.PullImageRequest\x1a\x1e.sandyard.v1.PullImageResponse0\x01\x12N\n" +
+	"\tLoadImage\x12\x1d.sandyard.v1.LoadImageRequest\x1a\x1e.sandyard.v1.LoadImageResponse(\x010\x01\x12M\n" +
 	"\n" +
 	"ListImages\x12\x1e.sandyard.v1.ListImagesRequest\x1a\x1f.sandyard.v1.ListImagesResponse\x12P\n" +
 	"\vRemoveImage\x12\x1f.sandyard.v1.RemoveImageRequest\x1a .sandyard.v1.RemoveImageResponse\x12P\n" +
@@ -982,24 +1056,27 @@ func file_sandyard_v1_image_service_proto_rawDescGZIP() []byte {
 
 var file_sandyard_v1_image_service_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_sandyard_v1_image_service_proto_goTypes = []any{
-	(*Image)(nil),                   // 0: sandyard.v1.Image
-	(*PullProgress)(nil),            // 1: sandyard.v1.PullProgress
-	(*PullImageRequest)(nil),        // 2: sandyard.v1.PullImageRequest
-	(*PullImageResponse)(nil),       // 3: sandyard.v1.PullImageResponse
-	(*LoadImageRequest)(nil),        // 4: sandyard.v1.LoadImageRequest
-	(*LoadImageResponse)(nil),       // 5: sandyard.v1.LoadImageResponse
-	(*ListImagesRequest)(nil),       // 6: sandyard.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),      // 7: sandyard.v1.ListImagesResponse
-	(*RemoveImageRequest)(nil),      // 8: sandyard.v1.RemoveImageRequest
-	(*RemoveImageResponse)(nil),     // 9: sandyard.v1.RemoveImageResponse
-	(*PruneImagesRequest)(nil),      // 10: sandyard.v1.PruneImagesRequest
-	(*PruneImagesResponse)(nil),     // 11: sandyard.v1.PruneImagesResponse
-	(*LoadImageRequest_Start)(nil),  // 12: sandyard.v1.LoadImageRequest.Start
-	(*LoadImageRequest_Commit)(nil), // 13: sandyard.v1.LoadImageRequest.Commit
-	(*timestamppb.Timestamp)(nil),   // 14: google.protobuf.Timestamp
-	(*ImageConfig)(nil),             // 15: sandyard.v1.ImageConfig
-	(*Heartbeat)(nil),               // 16: sandyard.v1.Heartbeat
-	(*durationpb.Duration)(nil),     // 17: google.protobuf.Duration
+	(*Image)(nil),                    // 0: sandyard.v1.Image
+	(*PullProgress)(nil),             // 1: sandyard.v1.PullProgress
+	(*PullImageRequest)(nil),         // 2: sandyard.v1.PullImageRequest
+	(*PullImageResponse)(nil),        // 3: sandyard.v1.PullImageResponse
+	(*LoadImageRequest)(nil),         // 4: sandyard.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),        // 5: sandyard.v1.LoadImageResponse
+	(*ListImagesRequest)(nil),        // 6: sandyard.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 7: sandyard.v1.ListImagesResponse
+	(*RemoveImageRequest)(nil),       // 8: sandyard.v1.RemoveImageRequest
+	(*RemoveImageResponse)(nil),      // 9: sandyard.v1.RemoveImageResponse
+	(*PruneImagesRequest)(nil),       // 10: sandyard.v1.PruneImagesRequest
+	(*PruneImagesResponse)(nil),      // 11: sandyard.v1.PruneImagesResponse
+	(*LoadImageRequest_Header)(nil),  // 12: sandyard.v1.LoadImageRequest.Header
+	(*LoadImageResponse_Loaded)(nil), // 13: sandyard.v1.LoadImageResponse.Loaded
+	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
+	(*ImageConfig)(nil),              // 15: sandyard.v1.ImageConfig
+	(*Heartbeat)(nil),                // 16: sandyard.v1.Heartbeat
+	(*UploadCommit)(nil),             // 17: sandyard.v1.UploadCommit
+	(*UploadReady)(nil),              // 18: sandyard.v1.UploadReady
+	(*UploadHalt)(nil),               // 19: sandyard.v1.UploadHalt
+	(*durationpb.Duration)(nil),      // 20: google.protobuf.Duration
 }
 var file_sandyard_v1_image_service_proto_depIdxs = []int32{
 	14, // 0: sandyard.v1.Image.create_time:type_name -> google.protobuf.Timestamp
@@ -1008,26 +1085,30 @@ var file_sandyard_v1_image_service_proto_depIdxs = []int32{
 	1,  // 3: sandyard.v1.PullImageResponse.progress:type_name -> sandyard.v1.PullProgress
 	16, // 4: sandyard.v1.PullImageResponse.heartbeat:type_name -> sandyard.v1.Heartbeat
 	0,  // 5: sandyard.v1.PullImageResponse.image:type_name -> sandyard.v1.Image
-	12, // 6: sandyard.v1.LoadImageRequest.start:type_name -> sandyard.v1.LoadImageRequest.Start
-	13, // 7: sandyard.v1.LoadImageRequest.commit:type_name -> sandyard.v1.LoadImageRequest.Commit
-	0,  // 8: sandyard.v1.LoadImageResponse.images:type_name -> sandyard.v1.Image
-	0,  // 9: sandyard.v1.ListImagesResponse.images:type_name -> sandyard.v1.Image
-	17, // 10: sandyard.v1.PruneImagesRequest.unused_for:type_name -> google.protobuf.Duration
-	2,  // 11: sandyard.v1.ImageService.PullImage:input_type -> sandyard.v1.PullImageRequest
-	4,  // 12: sandyard.v1.ImageService.LoadImage:input_type -> sandyard.v1.LoadImageRequest
-	6,  // 13: sandyard.v1.ImageService.ListImages:input_type -> sandyard.v1.ListImagesRequest
-	8,  // 14: sandyard.v1.ImageService.RemoveImage:input_type -> sandyard.v1.RemoveImageRequest
-	10, // 15: sandyard.v1.ImageService.PruneImages:input_type -> sandyard.v1.PruneImagesRequest
-	3,  // 16: sandyard.v1.ImageService.PullImage:output_type -> sandyard.v1.PullImageResponse
-	5,  // 17: sandyard.v1.ImageService.LoadImage:output_type -> sandyard.v1.LoadImageResponse
-	7,  // 18: sandyard.v1.ImageService.ListImages:output_type -> sandyard.v1.ListImagesResponse
-	9,  // 19: sandyard.v1.ImageService.RemoveImage:output_type -> sandyard.v1.RemoveImageResponse
-	11, // 20: sandyard.v1.ImageService.PruneImages:output_type -> sandyard.v1.PruneImagesResponse
-	16, // [16:21] is the sub-list for method output_type
-	11, // [11:16] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	12, // 6: sandyard.v1.LoadImageRequest.header:type_name -> sandyard.v1.LoadImageRequest.Header
+	17, // 7: sandyard.v1.LoadImageRequest.commit:type_name -> sandyard.v1.UploadCommit
+	18, // 8: sandyard.v1.LoadImageResponse.ready:type_name -> sandyard.v1.UploadReady
+	19, // 9: sandyard.v1.LoadImageResponse.halt:type_name -> sandyard.v1.UploadHalt
+	13, // 10: sandyard.v1.LoadImageResponse.loaded:type_name -> sandyard.v1.LoadImageResponse.Loaded
+	16, // 11: sandyard.v1.LoadImageResponse.heartbeat:type_name -> sandyard.v1.Heartbeat
+	0,  // 12: sandyard.v1.ListImagesResponse.images:type_name -> sandyard.v1.Image
+	20, // 13: sandyard.v1.PruneImagesRequest.unused_for:type_name -> google.protobuf.Duration
+	0,  // 14: sandyard.v1.LoadImageResponse.Loaded.images:type_name -> sandyard.v1.Image
+	2,  // 15: sandyard.v1.ImageService.PullImage:input_type -> sandyard.v1.PullImageRequest
+	4,  // 16: sandyard.v1.ImageService.LoadImage:input_type -> sandyard.v1.LoadImageRequest
+	6,  // 17: sandyard.v1.ImageService.ListImages:input_type -> sandyard.v1.ListImagesRequest
+	8,  // 18: sandyard.v1.ImageService.RemoveImage:input_type -> sandyard.v1.RemoveImageRequest
+	10, // 19: sandyard.v1.ImageService.PruneImages:input_type -> sandyard.v1.PruneImagesRequest
+	3,  // 20: sandyard.v1.ImageService.PullImage:output_type -> sandyard.v1.PullImageResponse
+	5,  // 21: sandyard.v1.ImageService.LoadImage:output_type -> sandyard.v1.LoadImageResponse
+	7,  // 22: sandyard.v1.ImageService.ListImages:output_type -> sandyard.v1.ListImagesResponse
+	9,  // 23: sandyard.v1.ImageService.RemoveImage:output_type -> sandyard.v1.RemoveImageResponse
+	11, // 24: sandyard.v1.ImageService.PruneImages:output_type -> sandyard.v1.PruneImagesResponse
+	20, // [20:25] is the sub-list for method output_type
+	15, // [15:20] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_sandyard_v1_image_service_proto_init() }
@@ -1035,6 +1116,7 @@ func file_sandyard_v1_image_service_proto_init() {
 	if File_sandyard_v1_image_service_proto != nil {
 		return
 	}
+	file_sandyard_v1_file_service_proto_init()
 	file_sandyard_v1_process_proto_init()
 	file_sandyard_v1_sandbox_proto_init()
 	file_sandyard_v1_image_service_proto_msgTypes[3].OneofWrappers = []any{
@@ -1043,9 +1125,15 @@ func file_sandyard_v1_image_service_proto_init() {
 		(*PullImageResponse_Image)(nil),
 	}
 	file_sandyard_v1_image_service_proto_msgTypes[4].OneofWrappers = []any{
-		(*LoadImageRequest_Start_)(nil),
+		(*LoadImageRequest_Header_)(nil),
 		(*LoadImageRequest_Data)(nil),
-		(*LoadImageRequest_Commit_)(nil),
+		(*LoadImageRequest_Commit)(nil),
+	}
+	file_sandyard_v1_image_service_proto_msgTypes[5].OneofWrappers = []any{
+		(*LoadImageResponse_Ready)(nil),
+		(*LoadImageResponse_Halt)(nil),
+		(*LoadImageResponse_Loaded_)(nil),
+		(*LoadImageResponse_Heartbeat)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

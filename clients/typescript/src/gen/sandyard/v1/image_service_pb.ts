@@ -6,6 +6,8 @@ import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegen
 import { fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Duration, Timestamp } from "@bufbuild/protobuf/wkt";
 import { file_google_protobuf_duration, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
+import type { UploadCommit, UploadHalt, UploadReady } from "./file_service_pb.js";
+import { file_sandyard_v1_file_service } from "./file_service_pb.js";
 import type { Heartbeat } from "./process_pb.js";
 import { file_sandyard_v1_process } from "./process_pb.js";
 import type { ImageConfig } from "./sandbox_pb.js";
@@ -16,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandyard/v1/image_service.proto.
  */
 export const file_sandyard_v1_image_service: GenFile = /*@__PURE__*/
-  fileDesc("Ch9zYW5keWFyZC92MS9pbWFnZV9zZXJ2aWNlLnByb3RvEgtzYW5keWFyZC52MSLPAQoFSW1hZ2USCgoCaWQYASABKAkSDQoFbmFtZXMYAiADKAkSEgoKc2l6ZV9ieXRlcxgDIAEoBBIvCgtjcmVhdGVfdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIdXNlX3RpbWUYBSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBmluX3VzZRgGIAEoCBIoCgZjb25maWcYByABKAsyGC5zYW5keWFyZC52MS5JbWFnZUNvbmZpZyJiCgxQdWxsUHJvZ3Jlc3MSEgoKZG9uZV9ieXRlcxgBIAEoBBITCgt0b3RhbF9ieXRlcxgCIAEoBBITCgtkb25lX2xheWVycxgDIAEoDRIUCgx0b3RhbF9sYXllcnMYBCABKA0iNwoQUHVsbEltYWdlUmVxdWVzdBIRCglyZWZlcmVuY2UYASABKAkSEAoIcHJvdmlkZXIYAiABKAkinQEKEVB1bGxJbWFnZVJlc3BvbnNlEi0KCHByb2dyZXNzGAEgASgLMhkuc2FuZHlhcmQudjEuUHVsbFByb2dyZXNzSAASKwoJaGVhcnRiZWF0GAIgASgLMhYuc2FuZHlhcmQudjEuSGVhcnRiZWF0SAASIwoFaW1hZ2UYAyABKAsyEi5zYW5keWFyZC52MS5JbWFnZUgAQgcKBWV2ZW50ItkBChBMb2FkSW1hZ2VSZXF1ZXN0EjQKBXN0YXJ0GAEgASgLMiMuc2FuZHlhcmQudjEuTG9hZEltYWdlUmVxdWVzdC5TdGFydEgAEg4KBGRhdGEYAiABKAxIABI2CgZjb21taXQYAyABKAsyJC5zYW5keWFyZC52MS5Mb2FkSW1hZ2VSZXF1ZXN0LkNvbW1pdEgAGicKBVN0YXJ0EgwKBG5hbWUYASABKAkSEAoIcHJvdmlkZXIYAiABKAkaFgoGQ29tbWl0EgwKBHNpemUYASABKARCBgoEcGFydCI3ChFMb2FkSW1hZ2VSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi5zYW5keWFyZC52MS5JbWFnZSJMChFMaXN0SW1hZ2VzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRIQCghwcm92aWRlchgDIAEoCSJRChJMaXN0SW1hZ2VzUmVzcG9uc2USIgoGaW1hZ2VzGAEgAygLMhIuc2FuZHlhcmQudjEuSW1hZ2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjkKElJlbW92ZUltYWdlUmVxdWVzdBIRCglyZWZlcmVuY2UYASABKAkSEAoIcHJvdmlkZXIYAiABKAkiPgoTUmVtb3ZlSW1hZ2VSZXNwb25zZRISCgpyZW1vdmVkX2lkGAEgASgJEhMKC2ZyZWVkX2J5dGVzGAIgASgEIlUKElBydW5lSW1hZ2VzUmVxdWVzdBItCgp1bnVzZWRfZm9yGAEgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhAKCHByb3ZpZGVyGAIgASgJIj8KE1BydW5lSW1hZ2VzUmVzcG9uc2USEwoLcmVtb3ZlZF9pZHMYASADKAkSEwoLZnJlZWRfYnl0ZXMYAiABKAQynQMKDEltYWdlU2VydmljZRJMCglQdWxsSW1hZ2USHS5zYW5keWFyZC52MS5QdWxsSW1hZ2VSZXF1ZXN0Gh4uc2FuZHlhcmQudjEuUHVsbEltYWdlUmVzcG9uc2UwARJMCglMb2FkSW1hZ2USHS5zYW5keWFyZC52MS5Mb2FkSW1hZ2VSZXF1ZXN0Gh4uc2FuZHlhcmQudjEuTG9hZEltYWdlUmVzcG9uc2UoARJNCgpMaXN0SW1hZ2VzEh4uc2FuZHlhcmQudjEuTGlzdEltYWdlc1JlcXVlc3QaHy5zYW5keWFyZC52MS5MaXN0SW1hZ2VzUmVzcG9uc2USUAoLUmVtb3ZlSW1hZ2USHy5zYW5keWFyZC52MS5SZW1vdmVJbWFnZVJlcXVlc3QaIC5zYW5keWFyZC52MS5SZW1vdmVJbWFnZVJlc3BvbnNlElAKC1BydW5lSW1hZ2VzEh8uc2FuZHlhcmQudjEuUHJ1bmVJbWFnZXNSZXF1ZXN0GiAuc2FuZHlhcmQudjEuUHJ1bmVJbWFnZXNSZXNwb25zZWIGcHJvdG8z", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandyard_v1_process, file_sandyard_v1_sandbox]);
+  fileDesc("Ch9zYW5keWFyZC92MS9pbWFnZV9zZXJ2aWNlLnByb3RvEgtzYW5keWFyZC52MSLPAQoFSW1hZ2USCgoCaWQYASABKAkSDQoFbmFtZXMYAiADKAkSEgoKc2l6ZV9ieXRlcxgDIAEoBBIvCgtjcmVhdGVfdGltZRgEIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLAoIdXNlX3RpbWUYBSABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEg4KBmluX3VzZRgGIAEoCBIoCgZjb25maWcYByABKAsyGC5zYW5keWFyZC52MS5JbWFnZUNvbmZpZyJiCgxQdWxsUHJvZ3Jlc3MSEgoKZG9uZV9ieXRlcxgBIAEoBBITCgt0b3RhbF9ieXRlcxgCIAEoBBITCgtkb25lX2xheWVycxgDIAEoDRIUCgx0b3RhbF9sYXllcnMYBCABKA0iNwoQUHVsbEltYWdlUmVxdWVzdBIRCglyZWZlcmVuY2UYASABKAkSEAoIcHJvdmlkZXIYAiABKAkinQEKEVB1bGxJbWFnZVJlc3BvbnNlEi0KCHByb2dyZXNzGAEgASgLMhkuc2FuZHlhcmQudjEuUHVsbFByb2dyZXNzSAASKwoJaGVhcnRiZWF0GAIgASgLMhYuc2FuZHlhcmQudjEuSGVhcnRiZWF0SAASIwoFaW1hZ2UYAyABKAsyEi5zYW5keWFyZC52MS5JbWFnZUgAQgcKBWV2ZW50IrkBChBMb2FkSW1hZ2VSZXF1ZXN0EjYKBmhlYWRlchgBIAEoCzIkLnNhbmR5YXJkLnYxLkxvYWRJbWFnZVJlcXVlc3QuSGVhZGVySAASDgoEZGF0YRgCIAEoDEgAEisKBmNvbW1pdBgDIAEoCzIZLnNhbmR5YXJkLnYxLlVwbG9hZENvbW1pdEgAGigKBkhlYWRlchIMCgRuYW1lGAEgASgJEhAKCHByb3ZpZGVyGAIgASgJQgYKBHN0ZXAihAIKEUxvYWRJbWFnZVJlc3BvbnNlEikKBXJlYWR5GAEgASgLMhguc2FuZHlhcmQudjEuVXBsb2FkUmVhZHlIABInCgRoYWx0GAIgASgLMhcuc2FuZHlhcmQudjEuVXBsb2FkSGFsdEgAEjcKBmxvYWRlZBgDIAEoCzIlLnNhbmR5YXJkLnYxLkxvYWRJbWFnZVJlc3BvbnNlLkxvYWRlZEgAEisKCWhlYXJ0YmVhdBgEIAEoCzIWLnNhbmR5YXJkLnYxLkhlYXJ0YmVhdEgAGiwKBkxvYWRlZBIiCgZpbWFnZXMYASADKAsyEi5zYW5keWFyZC52MS5JbWFnZUIHCgVldmVudCJMChFMaXN0SW1hZ2VzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCRIQCghwcm92aWRlchgDIAEoCSJRChJMaXN0SW1hZ2VzUmVzcG9uc2USIgoGaW1hZ2VzGAEgAygLMhIuc2FuZHlhcmQudjEuSW1hZ2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjkKElJlbW92ZUltYWdlUmVxdWVzdBIRCglyZWZlcmVuY2UYASABKAkSEAoIcHJvdmlkZXIYAiABKAkiPgoTUmVtb3ZlSW1hZ2VSZXNwb25zZRISCgpyZW1vdmVkX2lkGAEgASgJEhMKC2ZyZWVkX2J5dGVzGAIgASgEIlUKElBydW5lSW1hZ2VzUmVxdWVzdBItCgp1bnVzZWRfZm9yGAEgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhAKCHByb3ZpZGVyGAIgASgJIj8KE1BydW5lSW1hZ2VzUmVzcG9uc2USEwoLcmVtb3ZlZF9pZHMYASADKAkSEwoLZnJlZWRfYnl0ZXMYAiABKAQynwMKDEltYWdlU2VydmljZRJMCglQdWxsSW1hZ2USHS5zYW5keWFyZC52MS5QdWxsSW1hZ2VSZXF1ZXN0Gh4uc2FuZHlhcmQudjEuUHVsbEltYWdlUmVzcG9uc2UwARJOCglMb2FkSW1hZ2USHS5zYW5keWFyZC52MS5Mb2FkSW1hZ2VSZXF1ZXN0Gh4uc2FuZHlhcmQudjEuTG9hZEltYWdlUmVzcG9uc2UoATABEk0KCkxpc3RJbWFnZXMSHi5zYW5keWFyZC52MS5MaXN0SW1hZ2VzUmVxdWVzdBofLnNhbmR5YXJkLnYxLkxpc3RJbWFnZXNSZXNwb25zZRJQCgtSZW1vdmVJbWFnZRIfLnNhbmR5YXJkLnYxLlJlbW92ZUltYWdlUmVxdWVzdBogLnNhbmR5YXJkLnYxLlJlbW92ZUltYWdlUmVzcG9uc2USUAoLUHJ1bmVJbWFnZXMSHy5zYW5keWFyZC52MS5QcnVuZUltYWdlc1JlcXVlc3QaIC5zYW5keWFyZC52MS5QcnVuZUltYWdlc1Jlc3BvbnNlYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandyard_v1_file_service, file_sandyard_v1_process, file_sandyard_v1_sandbox]);
 
 /**
  * @generated from message sandyard.v1.Image
@@ -159,14 +161,14 @@ export const PullImageResponseSchema: GenMessage<PullImageResponse> = /*@__PURE_
  */
 export type LoadImageRequest = Message<"sandyard.v1.LoadImageRequest"> & {
   /**
-   * @generated from oneof sandyard.v1.LoadImageRequest.part
+   * @generated from oneof sandyard.v1.LoadImageRequest.step
    */
-  part: {
+  step: {
     /**
-     * @generated from field: sandyard.v1.LoadImageRequest.Start start = 1;
+     * @generated from field: sandyard.v1.LoadImageRequest.Header header = 1;
      */
-    value: LoadImageRequest_Start;
-    case: "start";
+    value: LoadImageRequest_Header;
+    case: "header";
   } | {
     /**
      * @generated from field: bytes data = 2;
@@ -175,9 +177,9 @@ export type LoadImageRequest = Message<"sandyard.v1.LoadImageRequest"> & {
     case: "data";
   } | {
     /**
-     * @generated from field: sandyard.v1.LoadImageRequest.Commit commit = 3;
+     * @generated from field: sandyard.v1.UploadCommit commit = 3;
      */
-    value: LoadImageRequest_Commit;
+    value: UploadCommit;
     case: "commit";
   } | { case: undefined; value?: undefined };
 };
@@ -190,9 +192,9 @@ export const LoadImageRequestSchema: GenMessage<LoadImageRequest> = /*@__PURE__*
   messageDesc(file_sandyard_v1_image_service, 4);
 
 /**
- * @generated from message sandyard.v1.LoadImageRequest.Start
+ * @generated from message sandyard.v1.LoadImageRequest.Header
  */
-export type LoadImageRequest_Start = Message<"sandyard.v1.LoadImageRequest.Start"> & {
+export type LoadImageRequest_Header = Message<"sandyard.v1.LoadImageRequest.Header"> & {
   /**
    * @generated from field: string name = 1;
    */
@@ -205,37 +207,44 @@ export type LoadImageRequest_Start = Message<"sandyard.v1.LoadImageRequest.Start
 };
 
 /**
- * Describes the message sandyard.v1.LoadImageRequest.Start.
- * Use `create(LoadImageRequest_StartSchema)` to create a new message.
+ * Describes the message sandyard.v1.LoadImageRequest.Header.
+ * Use `create(LoadImageRequest_HeaderSchema)` to create a new message.
  */
-export const LoadImageRequest_StartSchema: GenMessage<LoadImageRequest_Start> = /*@__PURE__*/
+export const LoadImageRequest_HeaderSchema: GenMessage<LoadImageRequest_Header> = /*@__PURE__*/
   messageDesc(file_sandyard_v1_image_service, 4, 0);
-
-/**
- * @generated from message sandyard.v1.LoadImageRequest.Commit
- */
-export type LoadImageRequest_Commit = Message<"sandyard.v1.LoadImageRequest.Commit"> & {
-  /**
-   * @generated from field: uint64 size = 1;
-   */
-  size: bigint;
-};
-
-/**
- * Describes the message sandyard.v1.LoadImageRequest.Commit.
- * Use `create(LoadImageRequest_CommitSchema)` to create a new message.
- */
-export const LoadImageRequest_CommitSchema: GenMessage<LoadImageRequest_Commit> = /*@__PURE__*/
-  messageDesc(file_sandyard_v1_image_service, 4, 1);
 
 /**
  * @generated from message sandyard.v1.LoadImageResponse
  */
 export type LoadImageResponse = Message<"sandyard.v1.LoadImageResponse"> & {
   /**
-   * @generated from field: repeated sandyard.v1.Image images = 1;
+   * @generated from oneof sandyard.v1.LoadImageResponse.event
    */
-  images: Image[];
+  event: {
+    /**
+     * @generated from field: sandyard.v1.UploadReady ready = 1;
+     */
+    value: UploadReady;
+    case: "ready";
+  } | {
+    /**
+     * @generated from field: sandyard.v1.UploadHalt halt = 2;
+     */
+    value: UploadHalt;
+    case: "halt";
+  } | {
+    /**
+     * @generated from field: sandyard.v1.LoadImageResponse.Loaded loaded = 3;
+     */
+    value: LoadImageResponse_Loaded;
+    case: "loaded";
+  } | {
+    /**
+     * @generated from field: sandyard.v1.Heartbeat heartbeat = 4;
+     */
+    value: Heartbeat;
+    case: "heartbeat";
+  } | { case: undefined; value?: undefined };
 };
 
 /**
@@ -244,6 +253,23 @@ export type LoadImageResponse = Message<"sandyard.v1.LoadImageResponse"> & {
  */
 export const LoadImageResponseSchema: GenMessage<LoadImageResponse> = /*@__PURE__*/
   messageDesc(file_sandyard_v1_image_service, 5);
+
+/**
+ * @generated from message sandyard.v1.LoadImageResponse.Loaded
+ */
+export type LoadImageResponse_Loaded = Message<"sandyard.v1.LoadImageResponse.Loaded"> & {
+  /**
+   * @generated from field: repeated sandyard.v1.Image images = 1;
+   */
+  images: Image[];
+};
+
+/**
+ * Describes the message sandyard.v1.LoadImageResponse.Loaded.
+ * Use `create(LoadImageResponse_LoadedSchema)` to create a new message.
+ */
+export const LoadImageResponse_LoadedSchema: GenMessage<LoadImageResponse_Loaded> = /*@__PURE__*/
+  messageDesc(file_sandyard_v1_image_service, 5, 0);
 
 /**
  * @generated from message sandyard.v1.ListImagesRequest
@@ -398,7 +424,7 @@ export const ImageService: GenService<{
    * @generated from rpc sandyard.v1.ImageService.LoadImage
    */
   loadImage: {
-    methodKind: "client_streaming";
+    methodKind: "bidi_streaming";
     input: typeof LoadImageRequestSchema;
     output: typeof LoadImageResponseSchema;
   },
