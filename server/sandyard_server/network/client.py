@@ -32,7 +32,8 @@ async def session(connection: Connection, port: int) -> AsyncIterator[aiohttp.Cl
 
 class _Connector(aiohttp.BaseConnector):
     def __init__(self, connection: Connection, port: int, tasks: Tasks) -> None:
-        super().__init__(limit=0)
+        # Servers close idle connections after as little as two seconds, and a POST must not race that.
+        super().__init__(limit=0, keepalive_timeout=1.5)
         self._connection = connection
         self._port = port
         self._bridges = tasks
