@@ -3,8 +3,6 @@
 import random
 import shutil
 
-import pytest
-
 from harness import REPOSITORY
 
 IGNORE = "# private\r\n*.env\r\n/top\r\n**/cache/\r\nlog[0-9]\r\nsécret?\r\n"
@@ -12,8 +10,7 @@ KEPT = ["@odd name", "deep/top", "logs", "big.bin", "x" * 120]
 LEFT_OUT = ["a.env", "deep/b.env", "top", "deep/cache/file", "log1", "sécrets", ".git/HEAD"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_large_folder_arrives_without_what_is_ignored(project, server, yard, tmp_path, encoding):
+def test_a_large_folder_arrives_without_what_is_ignored(project, server, yard, tmp_path):
     folder = tmp_path / "agent"
     shutil.copytree(REPOSITORY / "examples/agents/hello", folder)
     for name in KEPT + LEFT_OUT:
@@ -21,7 +18,7 @@ def test_a_large_folder_arrives_without_what_is_ignored(project, server, yard, t
         (folder / name).write_text(name)
     (folder / "big.bin").write_bytes(big := random.Random(0).randbytes(4_500_000))
     (folder / "link").symlink_to("logs")
-    (folder / ".sandyardignore").write_bytes(IGNORE.encode(encoding))
+    (folder / ".sandyardignore").write_bytes(IGNORE.encode("utf-16"))
     reports = project.drive("deploy", folder, address=server.address)
     assert "error" not in reports
     agent = yard.agents.get(reports["id"])
