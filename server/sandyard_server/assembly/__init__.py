@@ -1,29 +1,28 @@
 """Puts the server together. Each module here installs one part."""
 
-import importlib
-import importlib.util
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from sandyard_server.access.tokens import Tokens
+from sandyard_server.assembly import (
+    access,
+    agents,
+    backup,
+    images,
+    network,
+    operations,
+    secrets,
+    snapshots,
+    workspace,
+)
 from sandyard_server.assembly.app import App
 from sandyard_server.assembly.core import open_core
 from sandyard_server.rpc.server import RpcServer
 from sandyard_server.settings import Settings
 
-#: A part may use those before it, and their lifecycle hooks run in this order.
-_PARTS = (
-    "access",
-    "images",
-    "secrets",
-    "network",
-    "workspace",
-    "snapshots",
-    "agents",
-    "operations",
-    "backup",
-)
+#: A part may use those before it.
+_PARTS = (access, images, secrets, network, workspace, snapshots, agents, operations, backup)
 
 
 @asynccontextmanager
@@ -33,9 +32,8 @@ async def running(
     """Serves while the block runs. It gives the addresses as they were bound."""
     async with AsyncExitStack() as stack:
         app = await open_core(settings, state_dir, stack)
-        for name in _PARTS:
-            if importlib.util.find_spec(f"{__name__}.{name}"):
-                await importlib.import_module(f"{__name__}.{name}").install(app)
+        for part in _PARTS:
+            await part.install(app)
         server = RpcServer(settings, app.part(Tokens), app.observers)
         settings.reject_unread()
         for start in app.on_start:

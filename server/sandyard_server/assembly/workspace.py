@@ -49,12 +49,8 @@ async def install(app: App) -> None:
     manifests = app.share(
         Manifests(app.sandboxes, Applier(records, repositories, staged, settings.tree_limits))
     )
-
-    async def add_manifests() -> None:
-        app.sandboxes.features.append(manifests)
-
-    # Their hook must come last, so that a manifest is laid over the files that a snapshot restores.
-    app.on_start.insert(0, add_manifests)
+    # Last, so that a manifest is laid over the files that a snapshot or a copied folder brings.
+    app.sandboxes.features.append(manifests)
     app.handlers += [
         FileHandlers(app.sandboxes, app.tasks, settings.tree_limits),
         WorkspaceHandlers(manifests, staged, workspaces, app.tasks),

@@ -5,7 +5,6 @@ image's last use.
 """
 
 import asyncio
-import ctypes
 import json
 import os
 import re
@@ -19,6 +18,7 @@ from google.protobuf import json_format
 
 from sandyard.errors import FailedPrecondition, InvalidArgument
 from sandyard.v1.sandbox_pb2 import ImageConfig
+from sandyard_server.durable import sync_file_system
 from sandyard_server.images.layers import Layer, Layers, disk_errors
 
 log = structlog.get_logger()
@@ -194,11 +194,5 @@ class Catalog:
 
 
 def _sync_file_system(folder: Path) -> None:
-    """One call in place of an fsync for each of a layer's files."""
     with disk_errors():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        finally:
-            os.close(descriptor)
+        sync_file_system(folder)

@@ -196,5 +196,9 @@ class Connection(ABC):
         """Ends every open call, with GuestError, and every listener. Their ports stay bound."""
 
 
+def is_root(user: str) -> bool:
+    return user in ("", "root", "0", "root:root", "0:0")
+
+
 def _lacking(what: str) -> NoReturn:
     raise Unsupported(f"this sandbox's provider does not support {what}")

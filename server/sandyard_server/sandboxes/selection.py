@@ -7,6 +7,7 @@ from sandyard.v1 import network_pb2, provider_pb2
 from sandyard.v1.provider_pb2 import Capability, IsolationClass, ProviderInfo
 from sandyard.v1.sandbox_pb2 import IDLE_ACTION_STOP, Enforcement, SandboxSpec
 from sandyard_server.enums import word
+from sandyard_server.providers.connection import is_root
 from sandyard_server.providers.registry import Providers
 from sandyard_server.sandboxes.settings import SandboxSettings
 
@@ -16,11 +17,6 @@ LIMIT_CAPABILITIES = {
     "processes": provider_pb2.CAPABILITY_PROCESS_LIMIT,
     "disk_mib": provider_pb2.CAPABILITY_DISK_LIMIT,
 }
-_ROOT = {"", "root", "0", "root:root", "0:0"}
-
-
-def is_root(user: str) -> bool:
-    return user in _ROOT
 
 
 class Selector:

@@ -10,9 +10,8 @@ from sandyard.v1.process_pb2 import Command, ProcessEvent
 from sandyard.v1.provider_pb2 import Capability
 from sandyard.v1.sandbox_pb2 import Sandbox
 from sandyard_server.enums import word
-from sandyard_server.providers.connection import Reading, Start
+from sandyard_server.providers.connection import Reading, Start, is_root
 from sandyard_server.sandboxes.features import Live
-from sandyard_server.sandboxes.selection import is_root
 
 MAIN = "main"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -18,9 +18,8 @@ from sandyard_server.providers.agent37.shell import (
     read_range,
     transfer_path,
 )
-from sandyard_server.providers.connection import Attributes, Connection, FileAccess, Reading, Start
+from sandyard_server.providers.connection import Attributes, Connection, FileAccess, Reading, Start, is_root
 
-_ROOT = ("", "root", "0", "root:root", "0:0")
 _DESCRIBE = r"-printf '%y %s %m %U %G %T@\0%f\0%l\0'"
 _PRELUDE = 'export LC_ALL=C; umask 022; fail() { echo ": $1" >&2; exit 1; }\n'
 _REFUSE_TAKEN = '[ -e "${0}" ] || [ -L "${0}" ] && fail "File exists"'
@@ -171,7 +170,7 @@ class Agent37Connection(Connection):
 def _check(access: FileAccess, attributes: Attributes) -> None:
     if access.grants is not None:
         raise errors.Unsupported("this sandbox's provider lacks path_policy")
-    if access.user not in _ROOT or (attributes.owner or "") not in _ROOT:
+    if not (is_root(access.user) and is_root(attributes.owner or "")):
         raise errors.Unsupported("this sandbox's provider lacks multiple_users")
 
 

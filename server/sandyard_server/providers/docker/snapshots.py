@@ -1,7 +1,6 @@
 """File-system snapshots, kept as images in the daemon."""
 
 import contextlib
-import ctypes
 import os
 import posixpath
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from sandyard.errors import DataLoss, ResourceExhausted
+from sandyard_server.durable import sync_file_system
 from sandyard_server.providers.docker import names
 from sandyard_server.providers.docker.blueprint import ENGINE_DIR, is_within
 from sandyard_server.providers.docker.daemon import (
@@ -137,10 +137,6 @@ def sync_to_disk(data_root: str) -> None:
     """Docker does not sync a layer's files. This works for a daemon on the server's own host."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            folder = os.open(data_root, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                if ctypes.CDLL(None).syncfs(folder) == 0:
-                    return
-            finally:
-                os.close(folder)
+            sync_file_system(Path(data_root))
+            return
     os.sync()

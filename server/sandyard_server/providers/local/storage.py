@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sandyard.errors import DataLoss, NotFound
 from sandyard.v1.sandbox_pb2 import ImageConfig
+from sandyard_server.durable import sync_folder
 from sandyard_server.images import ImageStore
 from sandyard_server.providers.local.disks import make_disk, mount_disk, unmount_disk
 from sandyard_server.providers.local.host import LAYERS, SANDBOXES, SEEDS, SNAPSHOTS, Host
@@ -162,8 +163,4 @@ def _write_durably(file: Path, text: str) -> None:
         stream.write(text)
         stream.flush()
         os.fsync(stream.fileno())
-    folder = os.open(file.parent, os.O_DIRECTORY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_folder(file.parent)
