@@ -3,12 +3,13 @@
 import functools
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from harness import environment, images, require
-from sandyard_conformance.online import internet, online_server, online_yard, site  # noqa: F401
+from harness import CACHE, environment, images, require
+from sandyard_conformance.online import internet, site  # noqa: F401
 
 INSIDE = Path(__file__).parent / "inside"
 QUIET = {
@@ -18,6 +19,18 @@ QUIET = {
     "INSPECT_DISPLAY": "none",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
 }
+
+
+@pytest.fixture(scope="session")
+def online_server(target, internet, _once):  # noqa: F811
+    """It has the tests' internet, and lets sandboxes mount this Python and its environments."""
+
+    def make(stack):
+        (environments := CACHE / "environments").mkdir(parents=True, exist_ok=True)
+        mountable = {"workspace": {"host_roots": [sys.base_prefix, environments]}}
+        return stack.enter_context(target.new_server(internet.config() | mountable))
+
+    return _once((target, "integrations"), make)
 
 
 @pytest.fixture
@@ -55,7 +68,7 @@ def check_inside(tmp_path):
 
 
 @pytest.fixture
-def image(target, online_server):  # noqa: F811
+def image(target, online_server):
     """The name of a Debian image that can make accounts, on the server that has the tests' internet."""
     built = _debian_with_accounts()
     target.add_image(online_server, built.archive, built.tag)

@@ -44,7 +44,7 @@ def test_mcp_names_its_extra(server):
 
 
 @pytest.mark.needs("memory_limit", "cpu_limit")
-def test_agentenv(check_inside, target, new_server, internet, site):
+def test_agentenv(check_inside, target, online_server, site):
     allowed, other = site("allowed.test"), site("other.test")
     plain = site("files.test", tls=False)
     packages = next(environment("agentenv", with_sandyard=True).glob("lib/python*/site-packages"))
@@ -56,12 +56,11 @@ def test_agentenv(check_inside, target, new_server, internet, site):
         Cmd=["/agent.py"],
         Env=[f"PATH={images.PATH}", "PYTHONPATH=/mnt/packages", "LD_LIBRARY_PATH=/mnt/python/lib"],
     )
-    server = new_server(internet.config() | {"workspace": {"host_roots": [sys.base_prefix, packages]}})
-    target.add_image(server, agent.archive, agent.tag)
+    target.add_image(online_server, agent.archive, agent.tag)
     check_inside(
         "agentenv",
         "agentenv_checks.py",
-        server,
+        online_server,
         IMAGE=agent.tag,
         MOUNTS=f"{sys.base_prefix}:/mnt/python:ro {packages}:/mnt/packages:ro",
         ALLOWED=allowed.url,

@@ -1,12 +1,13 @@
 import io
 import json
 import os
+import sys
 from pathlib import Path
 
 import httpx
 import pytest
-from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig, errors
-from agents.sandbox.entries import Dir, File
+from agents.sandbox import Manifest, SandboxAgent, SandboxPathGrant, SandboxRunConfig, errors
+from agents.sandbox.entries import Dir, File, InContainerMountStrategy, RcloneMountPattern, S3Mount
 from agents.sandbox.manifest import Environment
 from agents.sandbox.snapshot import LocalSnapshotSpec, NoopSnapshotSpec
 from agents.sandbox.types import User
@@ -14,7 +15,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall
 
 from agents import RunConfig, Runner
-from sandyard import AsyncClient, Unavailable
+from sandyard import AsyncClient, Unavailable, Unsupported
 from sandyard.integrations.openai_agents import SandboxSettings, SandyardClient, SandyardOptions
 
 pytestmark = pytest.mark.anyio
@@ -146,6 +147,21 @@ async def test_a_session_resumes_in_its_sandbox_or_from_its_snapshot(client, tmp
         assert (await second.exec("test -e /outside")).ok() != deleted
     assert (second.state.sandbox_id != first.state.sandbox_id) == deleted
     await client.delete(second)
+
+
+async def test_a_host_path_grant_is_a_read_only_mount(client):
+    grant = SandboxPathGrant(path="/mnt/granted", host_path=sys.prefix, read_only=True)
+    session = await client.create(manifest=Manifest(extra_path_grants=(grant,)))
+    async with session:
+        assert b"home" in (await session.read(Path("/mnt/granted/pyvenv.cfg"))).read()
+        assert (await session.exec("grep ' /mnt/granted [^ ]* ro,' /proc/mounts")).ok()
+    await client.delete(session)
+
+
+async def test_a_mount_entry_is_refused(client):
+    bucket = S3Mount(bucket="b", mount_strategy=InContainerMountStrategy(pattern=RcloneMountPattern()))
+    with pytest.raises(Unsupported, match="data"):
+        await client.create(manifest=Manifest(entries={"data": bucket}))
 
 
 async def test_an_absent_server_is_named(tmp_path):
