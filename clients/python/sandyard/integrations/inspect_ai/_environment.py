@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import anyio
 from inspect_ai.util import (
@@ -37,7 +37,7 @@ from sandyard.integrations._settings import SandboxSettings
 from sandyard.integrations.inspect_ai._config import CONFIG_FILES, read_config
 from sandyard.v1.process_pb2 import ProcessResult
 
-Config = SandboxEnvironmentConfigType | None
+Config: TypeAlias = SandboxEnvironmentConfigType | None
 
 _FRAMEWORK = "inspect-ai"
 # Samples may run for hours. This only reclaims those of an evaluation that was killed.

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import IO, Literal, TypeAlias, cast
 
 from agents.sandbox import errors
 from agents.sandbox.session import BaseSandboxSession, SandboxSessionState
@@ -21,7 +21,7 @@ from sandyard.integrations._settings import SandboxSettings
 from sandyard.integrations.openai_agents._terminals import Terminals
 from sandyard.v1.provider_pb2 import CAPABILITY_PTY
 
-Who = str | User | None
+Who: TypeAlias = str | User | None
 
 _MAX_OUTPUT_BYTES = 64 << 20
 
