@@ -18,7 +18,7 @@ from google.protobuf import json_format
 
 from sandyard.errors import FailedPrecondition, InvalidArgument
 from sandyard.v1.sandbox_pb2 import ImageConfig
-from sandyard_server.durable import sync_file_system
+from sandyard_server.durable import sync_file_system, sync_folder
 from sandyard_server.images.layers import Layer, Layers, disk_errors
 
 log = structlog.get_logger()
@@ -179,18 +179,11 @@ class Catalog:
             partial.rename(path)
         finally:
             partial.unlink(missing_ok=True)
-        self._sync_folder()
+        sync_folder(self.folder)
 
     def _delete_record(self, image: Image) -> None:
         self._path(image).unlink(missing_ok=True)
-        self._sync_folder()
-
-    def _sync_folder(self) -> None:
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(self.folder)
 
 
 def _sync_file_system(folder: Path) -> None:
