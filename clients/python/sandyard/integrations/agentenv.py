@@ -29,7 +29,7 @@ from sandyard.integrations._clients import FRAMEWORK_LABEL, Clients
 from sandyard.integrations._output import as_a_shell
 from sandyard.integrations._settings import SandboxSettings
 from sandyard.v1.network_pb2 import NETWORK_MODE_OPEN
-from sandyard.v1.port_pb2 import EXPOSURE_KIND_HTTP, ExposePortRequest
+from sandyard.v1.port_pb2 import EXPOSURE_KIND_HTTP, ExposePortRequest, ExposePortResponse
 
 __all__ = ["SandyardProvider", "SandyardSandbox"]
 
@@ -108,8 +108,8 @@ class SandyardProvider(SandboxProvider):
         port, rpc = int(box.labels["port"]), self._clients.current.rpc
         # With the same request id, every attach gets the first URL again.
         request = ExposePortRequest(sandbox=box.id, port=port, kind=EXPOSURE_KIND_HTTP, request_id=box.id)
-        exposure = (await rpc.call(rpc.sandboxes.ExposePort, request)).exposure
-        return SandyardSandbox(box, {port: exposure.url.rstrip("/")}, policy)
+        reply: ExposePortResponse = await rpc.call(rpc.sandboxes.ExposePort, request)
+        return SandyardSandbox(box, {port: reply.exposure.url.rstrip("/")}, policy)
 
 
 class SandyardSandbox(Sandbox):
