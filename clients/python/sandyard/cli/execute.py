@@ -1,11 +1,9 @@
 """`sandyard run`, `exec` and `attach`."""
 
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,10 +11,10 @@ import typer
 from typer import Argument, Option
 
 from sandyard.cli import terminal, values
-from sandyard.cli.connection import connect, connect_or_embed
-from sandyard.cli.creating import showing_progress
+from sandyard.cli.connection import connect
 from sandyard.cli.options import Cwd, Env, SandboxArgument, SandboxFlags, User, with_sandbox_flags
-from sandyard.errors import DeadlineExceeded, InvalidArgument, SandyardError
+from sandyard.cli.session import interrupt_on_termination, throw_away
+from sandyard.errors import DeadlineExceeded, InvalidArgument
 from sandyard.v1.provider_pb2 import CAPABILITY_STDIN
 
 if TYPE_CHECKING:
@@ -33,8 +31,6 @@ Tty = Annotated[bool, Option("--tty", "-t", help="Run the command on a terminal.
 Shell = Annotated[bool, Option("--shell", "-c", help="COMMAND is one script for `sh -c`.")]
 Timeout = Annotated[str | None, Option(metavar="TIME", help="Kill it after this long, and exit with 124.")]
 
-_LEASE_SECONDS = 3600
-
 
 @app.command()
 @with_sandbox_flags
@@ -49,22 +45,10 @@ def run(
     config: Annotated[Path | None, Option(metavar="FILE", help="The config of an embedded server.")] = None,
 ) -> None:
     """Run a command in a throw-away sandbox. With no server running, an embedded one serves it."""
-    from sandyard._spec import make_spec
-
     line, options = _command(command, shell, tty, timeout)
-    spec = make_spec(flags.options())
-    leased = flags.ttl is None and flags.profile is None
-    # Here the caller is the operator, so what it asks to mount is allowed.
-    roots = [mount.host_path for mount in spec.mounts if mount.host_path]
-    overrides = {"workspace": {"host_roots": roots}} if roots else {}
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-    with connect_or_embed(config, overrides) as yard:
-        with showing_progress(yard, flags.image):
-            box = yard.create(spec=spec, manifest=flags.manifest)
-        with box, _renewing(box, leased):
-            code = _converse(box, line, options, _takes_stdin(interactive, no_stdin))
+    interrupt_on_termination()
+    with throw_away(flags, config) as (_, box):
+        code = _converse(box, line, options, _takes_stdin(interactive, no_stdin))
     raise typer.Exit(code)
 
 
@@ -145,22 +129,3 @@ def _converse(box: "Sandbox", line: str | list[str], options: "CommandOptions", 
             terminal.print_chunk(chunk)
         result = process.wait()
     return terminal.exit_code(result)
-
-
-@contextmanager
-def _renewing(box: "Sandbox", wanted: bool) -> Iterator[None]:
-    """Keeps a sandbox past its default lifetime, which still ends it if this process is killed."""
-    done = threading.Event()
-    lifetime = box.info.spec.ttl.ToSeconds() or _LEASE_SECONDS
-
-    def renew() -> None:
-        while not done.wait(lifetime / 4):
-            with suppress(SandyardError):
-                box.update(ttl=lifetime)
-
-    if wanted:
-        threading.Thread(target=renew, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()

@@ -1,7 +1,6 @@
 """`sandyard mcp`."""
 
 import asyncio
-import signal
 import threading
 from concurrent.futures import Future
 from importlib.util import find_spec
@@ -12,9 +11,9 @@ import typer
 from typer import Option
 
 from sandyard.cli import values
-from sandyard.cli.connection import connect, connect_or_embed
-from sandyard.cli.execute import _renewing
+from sandyard.cli.connection import connect
 from sandyard.cli.options import SandboxFlags, with_sandbox_flags
+from sandyard.cli.session import interrupt_on_termination, throw_away
 from sandyard.errors import FailedPrecondition, InvalidArgument
 
 app = typer.Typer()
@@ -40,21 +39,14 @@ def mcp(
         raise FailedPrecondition("`mcp` needs version 2 of the MCP package: pip install 'sandyard[mcp]'")
     if not (longest := values.duration(max_timeout, "--max-timeout")):
         raise InvalidArgument.at("--max-timeout", "must be above zero")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    spec = make_spec(flags.options())
+    interrupt_on_termination()
     if sandbox is not None:
-        if spec.ByteSize() or flags.manifest or config:
+        if make_spec(flags.options()).ByteSize() or flags.manifest or config:
             raise InvalidArgument.at("--sandbox", "takes no flags that describe a new sandbox")
         with connect() as yard:
             _serve(yard.address, yard.get(sandbox).id, max_output, longest)
         return
-    roots = [mount.host_path for mount in spec.mounts if mount.host_path]
-    with (
-        connect_or_embed(config, {"workspace": {"host_roots": roots}} if roots else {}) as yard,
-        yard.create(spec=spec, manifest=flags.manifest) as box,
-        _renewing(box, flags.ttl is None and flags.profile is None),
-    ):
+    with throw_away(flags, config) as (yard, box):
         _serve(yard.address, box.id, max_output, longest)
 
 
