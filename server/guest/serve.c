@@ -94,8 +94,10 @@ static void signalled(Watch *watch UNUSED, uint32_t events UNUSED) {
 
 static void take_signals(void) {
     sigset_t set;
-    /* Commands would inherit whatever our parent ignored. */
-    for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
+    /* Commands would inherit whatever our parent ignored. The C library's own call refuses 32 and 33,
+     * which posix_spawn leaves ignored. To the kernel, all zeros mean the default action. */
+    const unsigned long by_default[4] = {0};
+    for (int number = 1; number < NSIG; number++) syscall(SYS_rt_sigaction, number, by_default, NULL, 8);
     sigemptyset(&set);
     sigaddset(&set, SIGCHLD);
     sigaddset(&set, SIGTERM);

@@ -93,8 +93,12 @@ async def test_a_burst_of_callers_is_served(connection):
     assert await asyncio.gather(*map(call, range(120))) == [(b"%d!" % n)[::-1] for n in range(120)]
 
 
-async def test_connections_that_are_cut_leave_nothing_open(connection, guest):
-    require_root()
+@pytest.fixture
+def as_root():
+    require_root("to see the descriptors of a process that is not dumpable")
+
+
+async def test_connections_that_are_cut_leave_nothing_open(as_root, connection, guest):
     port, descriptors = free_port(), f"/proc/{guest.pid}/fd"
     await connection.listen("127.0.0.1", port, reverse)
     before = len(os.listdir(descriptors))
