@@ -32,7 +32,7 @@ CHURN, SMALL = "create, run and delete, 16 at a time, per s", "1,000 small files
 LOCAL, WARM, ON_DOCKER = "Sandyard local", "Sandyard local, warm pool", "Sandyard docker"
 DOCKER, BRIDGED = "Docker", "Docker, default bridge"
 #: A peer that takes longer over one sample is left out of that measure.
-CAP_SECONDS = 15
+CAP_SECONDS = 8
 #: Lets the last contender's clean-up finish, so that the next one does not pay for it.
 SETTLE_SECONDS = 0.15
 
@@ -63,7 +63,7 @@ def run(report: Report) -> None:
 
 
 def _creates(report: Report, place: Arena, field: list[Contender]) -> None:
-    for round_number in range(21):
+    for round_number in range(11):
         for contender in field:
             for _ in range(5 if contender.name in (LOCAL, WARM) else 1):
                 wait_until(lambda: place.yard.admin.pools()[0].ready == 2)
@@ -106,7 +106,7 @@ def _trivial(report: Report, place: Arena, boxes: dict[Contender, Any]) -> None:
     for contender, box in boxes.items():
         quick = isinstance(contender, Sandyard | SweRex)
         subjects[contender.name] = (lambda c=contender, b=box: c.run(b, ["true"]), 50 if quick else 5)
-    for round_number in range(21):
+    for round_number in range(11):
         for name, (work, repeats) in subjects.items():
             time.sleep(SETTLE_SECONDS / 3)
             times = [milliseconds(work) for _ in range(repeats)]
@@ -135,8 +135,10 @@ def _bulk(report: Report, boxes: dict[Contender, Any]) -> None:
         (STREAM, lambda contender, box: contender.run(box, print_it) == 2 * len(data)),
     ]
     for measure, work in measures:
-        for _ in range(5):
+        for number in range(5):
             for contender, box in boxes.items():
+                if number >= 2 and not isinstance(contender, Sandyard | PlainDocker):
+                    continue  # No target rests on these, and they take seconds each.
                 if (measure, contender.name) not in report.absent:
                     os.sync()
                     _sample_with_cap(report, measure, contender, box, work, boxes, data)
@@ -174,7 +176,7 @@ def _sample_with_cap(
         # Removing its container ends the stalled call, which would otherwise slow everyone after it.
         with contextlib.suppress(Exception):
             contender.remove(box)
-            outcome.result(120)
+            outcome.result(20)
         boxes[contender] = fresh = contender.start()
         contender.run(fresh, ["sh", "-c", f"head -c {len(data)} /dev/zero | tr '\\0' x >{contenders.FILE}"])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -56,7 +57,16 @@ def _prepare(config_file: Path | None, overrides: Mapping[str, Any]) -> Settings
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _keep_freed_buffers()
     return settings
+
+
+def _keep_freed_buffers() -> None:
+    """By default glibc maps and unmaps each large message's buffer, and every page then faults anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 4 << 20)
+        mallopt(trim_threshold, 16 << 20)
 
 
 def _stop_event() -> asyncio.Event:
