@@ -10,11 +10,11 @@ import pytest
 from benchmarks.report import Report
 from harness import REPOSITORY, environment
 
-SECTIONS = ("scale", "memory", "egress", "agents", "forks", "kubernetes", "evaluation", "peers")
+SECTIONS = ("memory", "egress", "agents", "scale", "forks", "kubernetes", "evaluation", "peers")
 
 
 def main(names: list[str]) -> int:
-    if unknown := set(names) - set(SECTIONS):
+    if unknown := set(names) - {*SECTIONS, "plain_docker"}:
         sys.exit(f"no section {unknown.pop()}; there are: {', '.join(SECTIONS)}")
     home = environment("benchmarks", with_sandyard=True)
     if sys.prefix != str(home):
@@ -28,7 +28,8 @@ def main(names: list[str]) -> int:
             importlib.import_module(f"benchmarks.{name}").run(report)
         except pytest.skip.Exception as skipped:
             print(f"skipped {name}: it {skipped}", file=sys.stderr)
-        report.save(REPOSITORY / "build/bench")
+        finally:
+            report.save(REPOSITORY / "build/bench")
     print(report.markdown())
     return 0 if all(met for *_, met in report.targets) else 1
 

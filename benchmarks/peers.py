@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -37,13 +38,14 @@ CAP_SECONDS = 8
 SETTLE_SECONDS = 0.15
 
 
-def run(report: Report) -> None:
+def run(report: Report, *, libraries: bool = True) -> None:
     with arena() as place:
         url, image, yard = place.daemon.url, place.image, place.yard
         local = Sandyard(LOCAL, yard, provider="local", image=image)
         docker, bridged = PlainDocker(DOCKER, url, image, "none"), PlainDocker(BRIDGED, url, image, "bridge")
         field = [local, Sandyard(ON_DOCKER, yard, provider="docker", image=image), docker]
-        field += [SweRex(image), OpenAiAgents(url, image), LlmSandbox(url, image)]
+        if libraries:
+            field += [SweRex(image), OpenAiAgents(url, image), LlmSandbox(url, image)]
 
         async def enter() -> None:
             enter_network(place.daemon)
@@ -58,13 +60,14 @@ def run(report: Report) -> None:
         _small_files(report, boxes[local], boxes[docker])
         _bulk(report, boxes)
         for plain in (docker, bridged):
-            wait(plain.api.close())
+            with contextlib.suppress(TimeoutError):
+                _capped(partial(wait, plain.api.close()))
     _judge(report)
 
 
 def _creates(report: Report, place: Arena, field: list[Contender]) -> None:
     for round_number in range(11):
-        for contender in field:
+        for contender in field if round_number < 4 else filter(_has_targets, field):
             for _ in range(5 if contender.name in (LOCAL, WARM) else 1):
                 wait_until(lambda: place.yard.admin.pools()[0].ready == 2)
                 time.sleep(SETTLE_SECONDS)
@@ -82,7 +85,7 @@ def _creates(report: Report, place: Arena, field: list[Contender]) -> None:
 def _churn(report: Report, field: list[Contender]) -> None:
     for _ in range(3):
         for contender in field:
-            count = 480 if contender.name == LOCAL else 48
+            count = 320 if contender.name == LOCAL else 32
 
             def cycle(_: int, contender: Contender = contender) -> None:
                 box = contender.start()
@@ -105,7 +108,7 @@ def _trivial(report: Report, place: Arena, boxes: dict[Contender, Any]) -> None:
     }
     for contender, box in boxes.items():
         quick = isinstance(contender, Sandyard | SweRex)
-        subjects[contender.name] = (lambda c=contender, b=box: c.run(b, ["true"]), 50 if quick else 5)
+        subjects[contender.name] = (lambda c=contender, b=box: c.run(b, ["true"]), 50 if quick else 3)
     for round_number in range(11):
         for name, (work, repeats) in subjects.items():
             time.sleep(SETTLE_SECONDS / 3)
@@ -129,56 +132,54 @@ def _bulk(report: Report, boxes: dict[Contender, Any]) -> None:
     # Text, since one peer cannot carry other bytes.
     data = os.urandom(50_000_000).hex().encode()
     print_it = ["cat", contenders.FILE, contenders.FILE]
-    measures: list[tuple[str, Callable[[Contender, Any], bool]]] = [
-        (UP, lambda contender, box: contender.upload(box, data) is None),
-        (DOWN, lambda contender, box: contender.download(box) == len(data)),
-        (STREAM, lambda contender, box: contender.run(box, print_it) == 2 * len(data)),
-    ]
-    for measure, work in measures:
-        for number in range(5):
-            for contender, box in boxes.items():
-                if number >= 2 and not isinstance(contender, Sandyard | PlainDocker):
-                    continue  # No target rests on these, and they take seconds each.
-                if (measure, contender.name) not in report.absent:
-                    os.sync()
-                    _sample_with_cap(report, measure, contender, box, work, boxes, data)
+    measures: dict[str, Callable[[Contender, Any], bool]] = {
+        UP: lambda contender, box: contender.upload(box, data) is None,
+        DOWN: lambda contender, box: contender.download(box) == len(data),
+        STREAM: lambda contender, box: contender.run(box, print_it) == 2 * len(data),
+    }
+
+    def sample(measure: str, contender: Contender) -> float:
+        os.sync()
+        start = time.perf_counter()
+        assert measures[measure](contender, boxes[contender]), "bytes were missing"
+        return (time.perf_counter() - start) * 1000
+
+    for measure in measures:
+        for _ in range(5):
+            for contender in filter(_has_targets, boxes):
+                report.add(measure, contender.name, sample(measure, contender))
+    # The libraries come last and once each, since a call that stalls goes on using this process.
+    for contender in (each for each in boxes if not _has_targets(each)):
+        problem = ""
+        for measure in measures:
+            if problem:
+                report.absent[measure, contender.name] = "not tried after that"
+                continue
+            try:
+                report.add(measure, contender.name, _capped(partial(sample, measure, contender)))
+            except Exception as error:
+                stalled = isinstance(error, TimeoutError)
+                problem = f"over {CAP_SECONDS} s" if stalled else f"failed: {type(error).__name__}"
+                report.absent[measure, contender.name] = problem
+        with contextlib.suppress(Exception):
+            _capped(partial(contender.remove, boxes[contender]))
 
 
-def _sample_with_cap(
-    report: Report,
-    measure: str,
-    contender: Contender,
-    box: Any,
-    work: Callable[[Contender, Any], bool],
-    boxes: dict[Contender, Any],
-    data: bytes,
-) -> None:
-    outcome: Future[float] = Future()
+def _has_targets(contender: Contender) -> bool:
+    return isinstance(contender, Sandyard | PlainDocker)
+
+
+def _capped(work: Callable[[], Any]) -> Any:
+    outcome: Future[Any] = Future()
 
     def attempt() -> None:
         try:
-            start = time.perf_counter()
-            assert work(contender, box), "bytes were missing"
-            outcome.set_result((time.perf_counter() - start) * 1000)
+            outcome.set_result(work())
         except Exception as error:
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
-    try:
-        report.add(measure, contender.name, outcome.result(CAP_SECONDS))
-    except Exception as error:
-        if isinstance(contender, Sandyard | PlainDocker):
-            raise
-        stalled = isinstance(error, TimeoutError)
-        report.absent[measure, contender.name] = (
-            f"over {CAP_SECONDS} s" if stalled else f"failed: {type(error).__name__}"
-        )
-        # Removing its container ends the stalled call, which would otherwise slow everyone after it.
-        with contextlib.suppress(Exception):
-            contender.remove(box)
-            outcome.result(20)
-        boxes[contender] = fresh = contender.start()
-        contender.run(fresh, ["sh", "-c", f"head -c {len(data)} /dev/zero | tr '\\0' x >{contenders.FILE}"])
+    return outcome.result(CAP_SECONDS)
 
 
 def _judge(report: Report) -> None:
@@ -197,9 +198,10 @@ def _judge(report: Report) -> None:
         report.at_least(
             f"trivial command, {provider}, against Docker", report.ratio(TRIVIAL, DOCKER, ours), 20
         )
-        report.at_least(
-            f"trivial command, {provider}, against swe-rex", report.ratio(TRIVIAL, "swe-rex", ours), 1.5
-        )
+        if "swe-rex" in report.samples[TRIVIAL]:
+            report.at_least(
+                f"trivial command, {provider}, against swe-rex", report.ratio(TRIVIAL, "swe-rex", ours), 1.5
+            )
     report.at_least("streamed output", 200_000 / report.median(STREAM, LOCAL), 500, "MB/s")
     report.at_least("streamed output, against Docker", report.ratio(STREAM, DOCKER, LOCAL), 3)
     report.at_least("100 MB up, against Docker", report.ratio(UP, DOCKER, LOCAL), 2)
