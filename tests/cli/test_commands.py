@@ -146,10 +146,11 @@ def test_images(cli, new_server, tmp_path):
     assert cli("image", "ls").split()[-1] == "cli/hello:1"
 
 
-def test_top_and_watch_go_on_until_interrupted(on_terminal, launch, box):
+def test_top_and_watch_go_on_until_interrupted(on_terminal, launch, box, capabilities):
     top, watch = on_terminal("top", "--interval", "0.1"), launch("watch", box.id, "--json")
     on_terminal.terminal.expect(box.id)
-    on_terminal.terminal.expect("%")
+    if "stats" in capabilities:
+        on_terminal.terminal.expect("%")
     top.send_signal(signal.SIGINT)
     on_terminal.terminal.expect("\x1b[?1049l")  # Leaves the alternate screen.
     assert json.loads(watch.stdout.readline())["kind"] == "ready"

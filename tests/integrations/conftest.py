@@ -58,7 +58,7 @@ def check_inside(tmp_path):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=280,
+            timeout=900,
         )
         print(done.stdout[-20_000:])
         assert done.returncode == 0

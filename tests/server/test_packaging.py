@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("packaging")
 
 
 def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, **options)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=550, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -52,6 +52,7 @@ class Stream(ABC):
 class SocketStream(Stream):
     def __init__(self, streams: Streams) -> None:
         self._reader, self._writer = streams
+        self._ended = False
         if not self._writer.is_closing():
             self._writer.transport.set_write_buffer_limits(0)
 
@@ -60,13 +61,14 @@ class SocketStream(Stream):
 
     async def write(self, data: bytes) -> None:
         # uvloop would raise RuntimeError.
-        if self._writer.is_closing():
+        if self._ended or self._writer.is_closing():
             raise ConnectionResetError("the connection is closed")
         self._writer.write(data)
         await self._writer.drain()
 
     async def end(self) -> None:
         if not self._writer.is_closing() and self._writer.can_write_eof():
+            self._ended = True
             self._writer.write_eof()
 
     def close(self) -> None:
