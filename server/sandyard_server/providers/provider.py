@@ -8,7 +8,7 @@ from typing import Any
 
 from sandyard.errors import FailedPrecondition, Unsupported
 from sandyard.v1.provider_pb2 import ProviderInfo
-from sandyard.v1.sandbox_pb2 import Ending, ImageConfig, Sandbox, SandboxSpec, SandboxStats
+from sandyard.v1.sandbox_pb2 import END_REASON_LOST, Ending, ImageConfig, Sandbox, SandboxSpec, SandboxStats
 from sandyard_server.providers.connection import Connection
 from sandyard_server.store import Store
 from sandyard_server.tasks import Tasks
@@ -151,7 +151,7 @@ class Provider(ABC):
         return (await self.survey()).get(sandbox.id, self.vanished())
 
     def vanished(self) -> Ending:
-        return Ending(reason="END_REASON_LOST", message=f"provider {self.context.name} no longer has it")
+        return Ending(reason=END_REASON_LOST, message=f"provider {self.context.name} no longer has it")
 
     async def stats(self, sandbox: Sandbox) -> SandboxStats:
         raise Unsupported(f"provider {self.context.name} cannot measure a sandbox")

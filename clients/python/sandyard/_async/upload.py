@@ -90,4 +90,5 @@ class AsyncUpload(Generic[Request, Reply]):
 
 
 def _kind(reply: Message) -> str | None:
-    return reply.WhichOneof("event")
+    kind: str | None = reply.WhichOneof("event")
+    return kind

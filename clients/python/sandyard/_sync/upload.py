@@ -91,4 +91,5 @@ class Upload(Generic[Request, Reply]):
 
 
 def _kind(reply: Message) -> str | None:
-    return reply.WhichOneof("event")
+    kind: str | None = reply.WhichOneof("event")
+    return kind
