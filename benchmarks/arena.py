@@ -1,9 +1,11 @@
 """One Docker daemon, one image and one server, for the sections that compare with Docker."""
 
+import compileall
 import contextlib
 import ctypes
 import functools
 import os
+import py_compile
 import subprocess
 import sys
 import tarfile
@@ -30,7 +32,10 @@ def _image() -> images.Image:
     with tempfile.TemporaryDirectory() as folder:
         install = ["uv", "--quiet", "pip", "install", "--python", sys.executable, "--target", folder]
         pins = REPOSITORY / "requirements/benchmarks.txt"
-        subprocess.run([*install, "--compile-bytecode", "--constraint", pins, "swe-rex"], check=True)
+        subprocess.run([*install, "--constraint", pins, "swe-rex"], check=True)
+        # The layer does not keep modification times, so the bytecode must not depend on them.
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        compileall.compile_dir(folder, ddir="/opt/rex", quiet=2, invalidation_mode=unchecked)
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         members = [
             images.file(f"opt/rex/{path.relative_to(folder)}", path.read_bytes(), mode=0o644)
