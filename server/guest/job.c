@@ -167,7 +167,7 @@ static void become(const char *name) {
     prctl(PR_SET_DUMPABLE, 0);
     if (!problem) return;
     snprintf(message, sizeof message, "user %s: %s", name, problem);
-    job_refuse(ERROR_PRECONDITION, message);
+    job_refuse(ERROR_USER, message);
 }
 
 void job_start(Peer *peer, Fields *fields, Job *job) {

@@ -60,6 +60,7 @@ typedef enum {
     ERROR_RANGE = 7,
     ERROR_EXHAUSTED = 8,
     ERROR_FILE = 9,
+    ERROR_USER = 10,
 } ErrorKind;
 
 typedef struct {

@@ -74,6 +74,15 @@ def test_an_evicted_sandbox_says_so_and_starts_again_from_its_snapshot(kube, yar
     assert shell(box, "cat file") == "kept\n"
 
 
+def test_a_stop_whose_snapshot_fails_leaves_it_running_with_its_secrets(yard):
+    yard.secrets.put("KEY", "s3cret-value")
+    box = yard.create(secrets=[{"name": "KEY", "file": "key"}])
+    shell(box, "truncate -s 40G too-large")
+    with pytest.raises(sandyard.SandyardError, match="workspace is past"):
+        box.stop()
+    assert shell(box, "wc -c </run/sandyard/secrets/key") == "12\n"
+
+
 def test_a_pod_that_is_killed_for_memory_says_so(yard):
     box = yard.create(memory_mib=24)
     # Files in memory belong to no process, so the kernel works its way to process 1.

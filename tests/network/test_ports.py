@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import select
 import socket
 import ssl
+from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
@@ -172,3 +174,22 @@ def test_the_operator_sets_the_address_tls_and_bound(new_server, internet):
         with http.stream("GET", url + "events"):
             assert http.get(url).status_code == 429
         wait_until(lambda: http.get(url).status_code == 200)
+
+
+def test_silent_connections_push_out_only_each_other(new_server, http):
+    box = new_server({"ingress": {"max_idle_connections": 4}}).client().create()
+    serve_inside(box, APPLICATION, 8000)
+    url = httpx.URL(box.expose(8000).url)
+    with ExitStack() as opened:
+
+        def connect():
+            return opened.enter_context(socket.create_connection((url.host, url.port), 30))
+
+        busy, received = connect(), b""
+        busy.sendall(f"GET {url.path}events HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+        while not received.endswith(b"first\n\n\r\n"):
+            received += busy.recv(4096) or pytest.fail("the stream ended")
+        silent = [connect() for _ in range(12)]
+        assert [link.recv(1) for link in silent[:8]] == [b""] * 8
+        assert http.get(url).status_code == 200
+        assert not select.select([busy], [], [], 0)[0]

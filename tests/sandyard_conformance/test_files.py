@@ -146,6 +146,9 @@ def test_uploads_belong_to_the_sandboxs_user_unless_another_is_named(create):
         with pytest.raises(PermissionDenied):
             call("theirs/secret")
     assert box.read_file("theirs/secret", user="4321") == b"x"
+    with pytest.raises(FailedPrecondition, match="nobody-here") as caught:
+        box.read_file("theirs/secret", user="nobody-here")
+    assert caught.value.details["field"] == "user"
 
 
 @pytest.mark.needs("posix_files")

@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import sandyard
 from harness import Server, wait_until
 from sandyard.errors import InvalidArgument
-from sandyard.v1.process_pb2 import Command
-from sandyard.v1.sandbox_service_pb2 import ExecRequest
+from sandyard.v1.process_pb2 import Command, Input
+from sandyard.v1.sandbox_service_pb2 import ExecRequest, WriteStdinRequest
 from sandyard_conformance.probes import plain_stub
 from sandyard_server.sandboxes.settings import SandboxSettings
 from sandyard_server.settings import Settings
@@ -136,3 +136,20 @@ def test_a_full_server_says_so_and_can_be_emptied(new_server):
             with pytest.raises(grpc.RpcError):
                 list(call)
     assert yard.create().exec("echo room").stdout == b"room\n"
+
+
+def test_input_that_nobody_reads_is_held_only_up_to_a_limit(new_server):
+    server = new_server({"calls": {"max_open_mib_per_tenant": 16}})
+    box = server.client().create()
+    write = WriteStdinRequest(sandbox=box.id, input=Input(data=bytes(1_000_000)))
+    with plain_stub(server) as stub:
+        writes = []
+        for _ in range(20):
+            write.process_id = box.spawn("sleep 300", keep_stdin_open=True).id
+            writes.append(stub.WriteStdin.future(write))
+        wait_until(lambda: sum(each.done() for each in writes) == 4)
+        assert all("16 MiB" in each.details() for each in writes if each.done())
+        for each in writes:
+            each.cancel()
+        write.process_id = box.spawn("cat >/dev/null", keep_stdin_open=True).id
+        assert stub.WriteStdin(write).stdin_offset == 1_000_000

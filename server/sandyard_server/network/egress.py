@@ -78,7 +78,7 @@ class Egress(Feature):
         if name in self._grants.get(sandbox_id, ()):
             await self._remember(sandbox_id, _PROXY_KEPT)
             await self._forget(sandbox_id, name)
-            if outlet := self._outlets.get(sandbox_id):
+            if (outlet := self._outlets.get(sandbox_id)) and not outlet.live.ended:
                 await self._apply(outlet.live)
 
     async def admit(self, caller: Caller, request: CreateSandboxRequest) -> None:
@@ -118,7 +118,6 @@ class Egress(Feature):
     async def deleted(self, sandbox: Sandbox) -> None:
         for name in list(self._grants.get(sandbox.id, ())):
             await self._forget(sandbox.id, name)
-        self._grants.pop(sandbox.id, None)
 
     def _needs_proxy(self, sandbox: Sandbox) -> bool:
         """A sandbox whose provider enforces no policy has a network of its own."""
@@ -132,6 +131,8 @@ class Egress(Feature):
 
     async def _apply(self, live: Live) -> None:
         sandbox_id = live.sandbox.id
+        if live.ended:
+            raise GuestError("the sandbox ended while its network was being set up")
         stale = outlet = self._outlets.get(sandbox_id)
         if outlet is None or outlet.live is not live:
             credentials = partial(self._delivery.credentials, sandbox_id)
@@ -157,4 +158,5 @@ class Egress(Feature):
     async def _forget(self, sandbox_id: str, name: str) -> None:
         query = "DELETE FROM egress_grants WHERE sandbox_id = ? AND service = ?"
         await self._store.write(lambda db: db.execute(query, [sandbox_id, name]).rowcount)
-        self._grants.get(sandbox_id, set()).discard(name)
+        if remaining := self._grants.pop(sandbox_id, set()) - {name}:
+            self._grants[sandbox_id] = remaining

@@ -64,7 +64,7 @@ class Ingress:
     async def _listen(self) -> int:
         host = self.settings.host
         server, context = await asyncio.to_thread(self._load_server), await asyncio.to_thread(self._load_tls)
-        protocol = server(self._dispatch)
+        protocol = server(self._dispatch, self.settings.max_idle_connections)
         query = "SELECT port FROM ingress_ports WHERE host = ?"
         kept = await self._store.read(lambda db: db.execute(query, [host]).fetchone())
         ports = [self.settings.port] if self.settings.port or not kept else [kept[0], 0]
@@ -87,11 +87,11 @@ class Ingress:
         return chosen
 
     @staticmethod
-    def _load_server() -> "Callable[[WebHandler], web.Server]":
+    def _load_server() -> "Callable[[WebHandler, int], web.Server]":
         """Importing aiohttp takes long enough to stall other calls."""
-        from sandyard_server.network.serving import web_server
+        from sandyard_server.network.serving import WebServer
 
-        return web_server
+        return WebServer
 
     def _load_tls(self) -> ssl.SSLContext | None:
         if self.settings.tls_certificate is None:

@@ -63,14 +63,14 @@ class Handler(Service):
         self._find = find
 
     async def connect(self, sandbox_id: str) -> Stream:
-        from sandyard_server.network.serving import web_server
+        from sandyard_server.network.serving import WebServer
 
         async def handle(request: "web.BaseRequest") -> "web.StreamResponse":
             return await self._handler(self._find(sandbox_id), request)
 
         near, far = socket.socketpair()
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(web_server(handle), far)
+            await asyncio.get_running_loop().connect_accepted_socket(WebServer(handle, 1), far)
             return SocketStream(await asyncio.open_connection(sock=near, limit=CHUNK))
         except BaseException:
             near.close()

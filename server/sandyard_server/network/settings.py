@@ -82,6 +82,8 @@ class IngressSettings(Section):
     allow_plaintext: bool = False
     #: For each exposure.
     max_connections: int = Field(256, ge=1, le=65536)
+    #: With no request under way, from anybody. Past it the oldest is closed.
+    max_idle_connections: int = Field(2048, ge=1, le=65536)
 
     @property
     def host(self) -> str:

@@ -81,7 +81,11 @@ class Backups:
 
         copy = self._state / _COPIES.replace("*", secrets.token_hex(6))
         held.callback(copy.unlink, missing_ok=True)
-        workspaces = await asyncio.to_thread(self._copy_database, copy, {each.id for each in snapshots})
+        ids = {each.id for each in snapshots}
+        copying = asyncio.ensure_future(asyncio.to_thread(self._copy_database, copy, ids))
+        # A thread cannot be cancelled, and would make the copy again after its removal.
+        held.push_async_callback(asyncio.gather, copying, return_exceptions=True)
+        workspaces = await asyncio.shield(copying)
         if (self._state / _AGENT_OBJECTS).exists():
             paths.append(_AGENT_OBJECTS)
         selection = _nest([*paths, *(f"{_NAMED_WORKSPACES}/{folder}" for folder in workspaces)])

@@ -26,6 +26,7 @@ from sandyard.errors import (
 from sandyard_server.access.tokens import Tokens
 from sandyard_server.caller import DEFAULT_TENANT, Caller, Role
 from sandyard_server.calls import Call, Observer
+from sandyard_server.checks import MIB
 from sandyard_server.rpc.handler import Rule
 from sandyard_server.rpc.status import as_error, as_status
 from sandyard_server.settings import Section
@@ -39,6 +40,8 @@ _NEVER_REFUSED = ("/DeleteSandbox", "/StopSandbox", "/SignalProcess", "/RevokeTo
 
 class CallSettings(Section):
     max_open_per_tenant: int = Field(4096, ge=1)
+    #: What the requests of a tenant's open calls may add up to. One that waits, as input can, is held whole.
+    max_open_mib_per_tenant: int = Field(1024, ge=16)
     heartbeat_seconds: float = Field(15, gt=0)
     #: How long a shutdown waits for calls that are not reply streams.
     shutdown_seconds: float = Field(10, ge=0)
@@ -65,6 +68,7 @@ class Dispatcher:
         self._observers = observers
         self._settings = settings
         self._open: defaultdict[str, set[_OpenCall]] = defaultdict(set)
+        self._held_bytes: defaultdict[str, int] = defaultdict(int)
         tokens.on_revoked = self._on_revoked
 
     def end_reply_streams(self) -> None:
@@ -93,7 +97,8 @@ class Dispatcher:
             metadata: Any = context.invocation_metadata()
             call = Call(name, rule.role, context.peer(), dict(metadata or ()), time.time_ns())
             try:
-                reply = await self._guard(call, streams_replies, lambda: invoke(call, data, context))
+                size = 0 if streams_requests else len(data)
+                reply = await self._guard(call, size, streams_replies, lambda: invoke(call, data, context))
                 call.code = "OK"
                 return reply
             except grpc.aio.InternalError:
@@ -112,16 +117,19 @@ class Dispatcher:
         bound: grpc.RpcMethodHandler[Any, Any] = make(serve, response_serializer=_encode)
         return bound
 
-    async def _guard(self, call: Call, streams_replies: bool, work: Callable[[], Any]) -> Message | None:
+    async def _guard(
+        self, call: Call, size: int, streams_replies: bool, work: Callable[[], Any]
+    ) -> Message | None:
         caller, lifetime = self._authenticate(call)
         call.caller = caller
         if caller.role < call.role:
             needed, held = call.role.name.lower(), caller.role.name.lower()
             raise PermissionDenied(f"{call.method} needs the {needed} role, and the token has {held}")
+        if not call.method.endswith(_NEVER_REFUSED):
+            self._check_room(caller.tenant, size)
         siblings = self._open[caller.tenant]
-        if len(siblings) >= self._settings.max_open_per_tenant and not call.method.endswith(_NEVER_REFUSED):
-            raise ResourceExhausted(f"the tenant has {len(siblings):,} calls open, which is the limit")
         opened = _OpenCall(caller, lifetime, streams_replies)
+        self._held_bytes[caller.tenant] += size
         try:
             async with opened.scope:
                 siblings.add(opened)
@@ -133,6 +141,14 @@ class Dispatcher:
             raise
         finally:
             siblings.discard(opened)
+            self._held_bytes[caller.tenant] -= size
+
+    def _check_room(self, tenant: str, size: int) -> None:
+        most_calls, most_mib = self._settings.max_open_per_tenant, self._settings.max_open_mib_per_tenant
+        if len(self._open[tenant]) >= most_calls:
+            raise ResourceExhausted(f"the tenant has {most_calls:,} calls open, which is the limit")
+        if self._held_bytes[tenant] + size > most_mib * MIB:
+            raise ResourceExhausted(f"the tenant's open calls would hold over {most_mib:,} MiB of requests")
 
     def _authenticate(self, call: Call) -> tuple[Caller, float | None]:
         header = call.metadata.get("authorization")

@@ -22,6 +22,8 @@ class Live:
     env: dict[str, str] = field(default_factory=dict)
     #: Absolute paths that snapshots must leave out, such as secrets' files.
     unsaved_paths: set[str] = field(default_factory=set)
+    #: Set before the `stopped` hooks run, after which nothing more may be attached to it.
+    ended: bool = False
 
     @property
     def user(self) -> str:
@@ -68,6 +70,9 @@ class Feature:
 
     async def stopping(self, live: Live, *, deleting: bool) -> None:
         """Runs before a stop or delete, while the guest still answers. An error leaves it running."""
+
+    async def stayed(self, live: Live) -> None:
+        """Runs when such an error has left it running. Puts back what `stopping` took away."""
 
     async def stopped(self, sandbox: Sandbox, *, force: bool) -> None:
         """Runs when no process is left, for any reason, and may be repeated. Releases what `prepare`,

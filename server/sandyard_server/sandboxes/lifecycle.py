@@ -234,6 +234,9 @@ class Lifecycle:
             # An unreachable sandbox must still be deletable, and nobody would retry after a main command.
             unreachable = deleting and isinstance(error, Unavailable)
             if not (unreachable or ending.reason == pb.END_REASON_MAIN_ENDED):
+                if entry.live:
+                    for feature in self._features:
+                        await feature.stayed(entry.live)
                 raise
             self._logs.note(entry.sandbox.id, "warning", f"it ends without its last save: {error.message}")
 
@@ -243,6 +246,7 @@ class Lifecycle:
             entry.main.cancel()
             entry.main = None
         if live:
+            live.ended = True
             await live.connection.close()
 
 

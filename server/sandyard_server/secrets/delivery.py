@@ -121,6 +121,10 @@ class SecretDelivery(Feature):
             for use in spec.secrets:
                 await _remove_file(live, use)
 
+    async def stayed(self, live: Live) -> None:
+        if holder := self._holders.get(live.sandbox.id):
+            await self._renew(holder, None)
+
     async def stopped(self, sandbox: Sandbox, *, force: bool) -> None:
         self._holders.pop(sandbox.id, None)
 

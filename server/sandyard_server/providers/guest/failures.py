@@ -6,7 +6,7 @@ from sandyard import errors
 from sandyard_server.providers.guest.wire import Fields
 
 _HEAD = struct.Struct("<BI")
-_FILE_ERROR = 9
+_FILE_ERROR, _USER_ERROR = 9, 10
 _KINDS: dict[int, type[errors.SandyardError]] = {
     2: errors.Unsupported,
     3: errors.InvalidArgument,
@@ -60,6 +60,8 @@ def decode_error(payload: bytes) -> errors.SandyardError:
             path = "…" + path[-_SHOWN_PATH:]
         name, error = _ERRNOS.get(number, (f"E{number}", errors.FailedPrecondition))
         return error(f"{path}: {message}", errno=name, path=path)
+    if kind == _USER_ERROR:
+        return errors.FailedPrecondition(message, field="user")
     if kind in _KINDS:
         return _KINDS[kind](message)
     return errors.GuestError(f"the sandbox's guest refused the call: {message}")

@@ -194,9 +194,7 @@ def _inspects_errors(user: str | None, file: str | None = None) -> Iterator[None
     try:
         yield
     except SandyardError as error:
-        about_user = error.details.get("field", "").endswith("user") or error.message.startswith(
-            f"user {user}:"
-        )
+        about_user = error.details.get("field", "").endswith("user")
         if user and (about_user or isinstance(error, Unsupported)):
             raise SandboxUserUnsupportedError(error.message) from error
         if isinstance(error, InvalidArgument) and "NUL byte" in error.message:
