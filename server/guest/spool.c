@@ -20,8 +20,10 @@ static Slot *slots;
 /* The spools that hold blocks, least recently written first. */
 static LIST(holders);
 
-void spools_init(int folder, uint64_t stream_bytes, uint64_t total_bytes) {
-    folder_fd = folder;
+void spools_init(int place, uint64_t stream_bytes, uint64_t total_bytes) {
+    struct stat status;
+    if (!fstat(place, &status) && S_ISREG(status.st_mode)) file = place;
+    else folder_fd = place;
     slot_limit = (uint32_t)MOST(total_bytes / BLOCK, 16u);
     ring_size = (uint32_t)LEAST(MOST(stream_bytes / BLOCK, 4u), slot_limit / 2);
 }

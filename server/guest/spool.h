@@ -14,8 +14,8 @@ typedef struct {
     Link link;
 } Spool;
 
-/* With no folder (-1), the file is in memory. */
-void spools_init(int folder, uint64_t stream_bytes, uint64_t total_bytes);
+/* `place` is the file, or a folder to make it in. With neither (-1), the file is in memory. */
+void spools_init(int place, uint64_t stream_bytes, uint64_t total_bytes);
 /* How far each of so many readers may fall behind with none of them losing a byte. */
 uint64_t spools_window(size_t readers);
 

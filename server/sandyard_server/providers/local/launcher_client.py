@@ -13,6 +13,7 @@ from typing import Any
 from sandyard.errors import InvalidArgument, ProviderError, ResourceExhausted, SandyardError
 from sandyard_server.providers.local.descriptors import readable
 from sandyard_server.providers.local.identity import Identity
+from sandyard_server.providers.local.launcher import parcels
 from sandyard_server.providers.local.launcher.plan import OK, Plan, Setup
 
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
@@ -34,7 +35,8 @@ class LauncherClient:
         owner = identity.root if identity.kind == "range" else (0, 0)
         self._setup = Setup(uid_map=uid_map, gid_map=gid_map, owner=owner, guest=str(guest), seccomp=seccomp)
         self._process: Process | None = None
-        self._control: socket.socket | None = None
+        #: One for launches, and one for every other job.
+        self._sockets: list[socket.socket] = []
         self._starting = asyncio.Lock()
         self._turns = {job: asyncio.Semaphore(count) for job, count in _JOBS_AT_ONCE.items()}
 
@@ -58,9 +60,7 @@ class LauncherClient:
         await self._call("sync")
 
     async def close(self) -> None:
-        if self._control is not None:
-            self._control.close()
-            self._control = None
+        self._hang_up()
         if self._process is not None:
             process, self._process = self._process, None
             with suppress(ProcessLookupError):
@@ -70,7 +70,7 @@ class LauncherClient:
     async def _call(self, job: str, *arguments: Any, timeout: float = _LONGEST_JOB_SECONDS) -> Any:
         async with self._turns[job]:
             try:
-                reply = await self._send(marshal.dumps((job, arguments)))
+                reply = await self._send(job, arguments)
             except OSError as error:
                 raise ResourceExhausted(f"the launcher cannot be reached: {error}") from error
             received = bytearray()
@@ -90,23 +90,26 @@ class LauncherClient:
             raise _failure(received)
         return None if job == "launch" else marshal.loads(received[len(OK) :])
 
-    async def _send(self, message: bytes) -> int:
+    async def _send(self, job: str, arguments: tuple[Any, ...]) -> int:
         """Returns the pipe that the reply comes from."""
         for _ in range(3):
             async with self._starting:
-                control = self._control or await self._start()
+                if not self._sockets:
+                    await self._start()
             try:
-                return _post(control, message)
+                return _post(self._sockets[job != "launch"], (job, arguments))
             except ConnectionError:
-                control.close()
-                self._control = None
+                self._hang_up()
         raise ProviderError("the launcher ends as soon as it starts; see the server's log")
 
-    async def _start(self) -> socket.socket:
+    def _hang_up(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    async def _start(self) -> None:
         await self.close()
         unshare = self._identity.kind != "range"
-        control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        control.setblocking(False)
+        control, theirs = _socket_pair()
         try:
             with theirs:
                 self._process = await asyncio.create_subprocess_exec(
@@ -123,25 +126,30 @@ class LauncherClient:
                 raise _failure(greeting)
             if unshare:
                 await self._identity.map_ids(self._process.pid)
-            control.send(marshal.dumps(dict[str, Any](self._setup)))
+            chores, theirs = _socket_pair()
+            with theirs:
+                parcels.send(control, self._setup, [theirs.fileno()])
         except BaseException:
             control.close()
             raise
-        self._control = control
-        return control
+        self._sockets = [control, chores]
 
 
-def _post(control: socket.socket, message: bytes) -> int:
-    with open(os.memfd_create("request"), "wb", buffering=0) as request:
-        request.write(message)
-        reply, theirs = os.pipe()
-        try:
-            socket.send_fds(control, [b"?"], [request.fileno(), theirs])
-        except OSError:
-            os.close(reply)
-            raise
-        finally:
-            os.close(theirs)
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return ours, theirs
+
+
+def _post(control: socket.socket, request: object) -> int:
+    reply, theirs = os.pipe()
+    try:
+        parcels.send(control, request, [theirs])
+    except OSError:
+        os.close(reply)
+        raise
+    finally:
+        os.close(theirs)
     return reply
 
 

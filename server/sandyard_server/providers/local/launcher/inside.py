@@ -11,12 +11,13 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from . import binds, linux, rootfs, trees, users
-from .plan import Plan, Refusal, Setup
+from .plan import Plan, Refusal, Setup, has_requested_trees
 
 HOSTNAME = "sandbox"
 # Docker's default, less MKNOD: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP,
 # NET_BIND_SERVICE, NET_RAW, SYS_CHROOT, AUDIT_WRITE and SETFCAP.
 _KEPT = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29, 31)
+_KEPT_MASK = sum(1 << capability for capability in _KEPT)
 _DROPPED = [each for each in range(int(linux.read("/proc/sys/kernel/cap_last_cap")) + 1) if each not in _KEPT]
 _CAPBSET_DROP = 24
 _SET_INTERFACE_FLAGS = 0x8914
@@ -29,36 +30,41 @@ class Handles(NamedTuple):
     guest: int
     null: int
     reply: int
-    #: Says when the id maps are written. Closed early, it means that the launch is off.
+    #: Says when the trees' owners are mapped. Closed early, it means that the launch is off.
     gate: int
     cgroups: list[int]
     #: The trees, if the launcher was able to detach them itself.
-    copies: list[int] | None
+    copies: list[int]
     #: The guest's options that take a descriptor.
     handed_on: list[tuple[str, int]]
 
 
-def run(setup: Setup, plan: Plan, handles: Handles) -> NoReturn:
-    if not os.read(handles.gate, 1):
-        os._exit(1)
+def prepare() -> None:
+    """The steps that are the same for every sandbox."""
     os.setsid()
-    os.umask(0o022)
-    _set_up_namespaces()
+    socket.sethostname(HOSTNAME)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as control:
+        up = 1
+        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", up))
+    for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    # A core dump would be handed to a program on the host.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for capability in _DROPPED:
+        linux.prctl(_CAPBSET_DROP, capability)
+
+
+def run(setup: Setup, plan: Plan, handles: Handles) -> NoReturn:
+    linux.unshare(linux.NEWNS)
+    linux.mount("", "/", flags=linux.REC | linux.PRIVATE)
     _build_root(plan, handles)
     for tasks in handles.cgroups:
         os.write(tasks, b"0")
     linux.unshare(linux.NEWCGROUP)
     arguments = _hand_over(handles)
-    _confine(setup)
+    linux.set_capabilities(_KEPT_MASK)
+    linux.load_seccomp(setup["seccomp"][1])
     os.execve(handles.guest, ["sandyard-guest", "serve", *plan["guest_arguments"], *arguments], {})
-
-
-def _set_up_namespaces() -> None:
-    linux.mount("", "/", flags=linux.REC | linux.PRIVATE)
-    socket.sethostname(HOSTNAME)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as control:
-        up = 1
-        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", up))
 
 
 def _build_root(plan: Plan, handles: Handles) -> None:
@@ -89,7 +95,7 @@ def _build_root(plan: Plan, handles: Handles) -> None:
     _tune_kernel()
     rootfs.mount_kernel_folders(plan, cgroups)
 
-    if handles.copies and any(tree["requested"] for tree in plan["trees"]):
+    if handles.copies and has_requested_trees(plan):
         os.write(handles.gate, b"%d %d" % owner)
         if not os.read(handles.gate, 1):
             os._exit(1)
@@ -133,7 +139,6 @@ def _tune_kernel() -> None:
 
 
 def _hand_over(handles: Handles) -> list[str]:
-    os.dup2(handles.null, 0)
     os.dup2(handles.null, 1)
     os.dup2(handles.reply, 2)
     arguments = []
@@ -141,14 +146,3 @@ def _hand_over(handles: Handles) -> list[str]:
         os.set_inheritable(descriptor, True)
         arguments += [option, str(descriptor)]
     return arguments
-
-
-def _confine(setup: Setup) -> None:
-    for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    # A core dump would be handed to a program on the host.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for capability in _DROPPED:
-        linux.prctl(_CAPBSET_DROP, capability)
-    linux.set_capabilities(sum(1 << capability for capability in _KEPT))
-    linux.load_seccomp(setup["seccomp"][1])

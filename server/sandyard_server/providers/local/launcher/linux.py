@@ -46,11 +46,16 @@ def _call(action: str, *arguments: int | bytes) -> int:
     return _checked(_syscall(*[_long(each) if isinstance(each, int) else each for each in arguments]), action)
 
 
-def clone(flags: int, cgroup: int | None = None) -> int:
+def clone(flags: int, cgroup: str = "") -> int:
     """Like `os.fork`, into new namespaces. Starting in a cgroup avoids the kernel's slow way of moving."""
-    flags |= 0 if cgroup is None else _CLONE_INTO_CGROUP
-    arguments = struct.pack("11Q", flags, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, 0, 0, cgroup or 0)
-    return _call("making namespaces", _CLONE3, arguments, len(arguments))
+    folder = os.open(cgroup, os.O_PATH) if cgroup else 0
+    flags |= _CLONE_INTO_CGROUP if cgroup else 0
+    arguments = struct.pack("11Q", flags, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, 0, 0, folder)
+    try:
+        return _call("making namespaces", _CLONE3, arguments, len(arguments))
+    finally:
+        if cgroup:
+            os.close(folder)
 
 
 def unshare(flags: int) -> None:

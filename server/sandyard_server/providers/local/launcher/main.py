@@ -9,19 +9,25 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
-from . import linux, saving, trees
+from . import linux, parcels, saving, trees
 from .launch import Launcher
-from .plan import OK, Refusal, Setup
+from .plan import OK, Refusal, Setup, has_requested_trees
 
 _SET_CHILD_SUBREAPER, _NO_NEW_PRIVS = 36, 38
+#: A spare is made after this long with no launch, so that the last one's first command has the machine.
+_QUIET_MILLISECONDS = 40
 
 
 def main() -> None:
-    """Standard input is a packet socket. The server maps this process's ids, then sends the Setup."""
+    """Standard input is a packet socket. The server maps this process's ids, then sends the Setup.
+
+    Launches come over that socket, and all other jobs over one that comes with the Setup.
+    """
     # Some event loops let a child inherit descriptors, and none of those may reach a sandbox.
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
@@ -39,35 +45,67 @@ def _take_requests(control: socket.socket) -> None:
             control.send(_describe(error))
             return
     control.send(OK)
-    first = control.recv(1 << 17)
-    if not first:
-        return
-    setup: Setup = marshal.loads(first)
+    setup, (chores,) = parcels.receive(control)
     _prepare_process()
     # Every sandbox inherits both.
     linux.prctl(_NO_NEW_PRIVS, 1)
     linux.load_seccomp(setup["seccomp"][0])
-    launcher = Launcher(setup, _finish)
-    jobs: dict[str, Callable[..., object]] = {
-        "launch": launcher.launch,
+    gc.freeze()
+    # Removing files waits on the disk, so a second process does all but the launches.
+    is_janitor = linux.clone(0) == 0
+    if is_janitor:
+        linux.die_with_parent()
+        os.dup2(chores, 0)
+    os.close(chores)
+    if is_janitor:
+        _do_chores(control, setup)
+    else:
+        _do_launches(control, Launcher(setup, _finish))
+
+
+def _do_launches(control: socket.socket, launcher: Launcher) -> None:
+    busy = select.poll()
+    busy.register(control, select.POLLIN)
+    for _, (plan,), reply in _requests(control):
+        if has_requested_trees(plan):
+            _in_a_fork(reply, partial(launcher.launch, plan, reply))
+        else:
+            try:
+                launcher.launch(plan, reply)
+            except Exception as error:
+                _send(reply, _describe(error))
+        os.close(reply)
+        if launcher.wants_spare and not busy.poll(_QUIET_MILLISECONDS):
+            launcher.make_spare()
+
+
+def _do_chores(control: socket.socket, setup: Setup) -> None:
+    jobs: dict[str, Callable[..., Any]] = {
         "remove": _remove,
         "sync": linux.sync_file_system,
-        "save": lambda *arguments: saving.save(setup, *arguments),
+        "save": partial(saving.save, setup),
     }
+
+    def answer(job: str, arguments: tuple[Any, ...], reply: int) -> None:
+        _send(reply, OK + marshal.dumps(jobs[job](*arguments)))
+
+    for job, arguments, reply in _requests(control):
+        if job == "remove" and _removed_quickly(*arguments):
+            _send(reply, OK + marshal.dumps(None))
+        else:
+            _in_a_fork(reply, partial(answer, job, arguments, reply))
+        os.close(reply)
+
+
+def _requests(control: socket.socket) -> Iterator[tuple[str, tuple[Any, ...], int]]:
     hung_up = select.poll()
     hung_up.register(control, select.POLLRDHUP)
-    gc.freeze()
     while True:
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+        (job, arguments), (reply,) = parcels.receive(control)
         # What a dead server left in the queue must not race with its successor.
-        if len(descriptors) != 2 or hung_up.poll(0):
+        if hung_up.poll(0):
             return
-        request, reply = descriptors
-        os.set_inheritable(reply, False)
-        job, arguments = marshal.loads(os.pread(request, os.fstat(request).st_size, 0))
-        os.close(request)
-        _serve(job, jobs[job], arguments, reply)
-        os.close(reply)
+        yield job, arguments, reply
 
 
 def _prepare_process() -> None:
@@ -85,25 +123,14 @@ def _prepare_process() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
 
-def _serve(name: str, job: Callable[..., Any], arguments: tuple[Any, ...], reply: int) -> None:
-    """A job that may be slow, or hang on a caller's mount, gets a process of its own."""
-
-    def work() -> None:
-        if name == "launch":
-            job(*arguments, reply)
-        else:
-            _send(reply, OK + marshal.dumps(job(*arguments)))
-
+def _in_a_fork(reply: int, work: Callable[[], object]) -> None:
+    """For a job that may be slow, or hang on a caller's mount."""
     try:
-        if name == "launch" and not any(tree["requested"] for tree in arguments[0]["trees"]):
-            work()
-        elif name == "remove" and _removed_quickly(*arguments):
-            _send(reply, OK + marshal.dumps(None))
-        elif linux.clone(0) == 0:
+        if linux.clone(0) == 0:
             os.dup2(2, 0)
             linux.die_with_parent()
             _finish(reply, work)
-    except Exception as error:
+    except OSError as error:
         _send(reply, _describe(error))
 
 

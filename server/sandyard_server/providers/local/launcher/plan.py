@@ -1,7 +1,7 @@
 """What the server asks of the launcher. A relative path starts at the provider's state folder.
 
-A request is two descriptors: a file that holds a marshalled `(job, arguments)`, and a pipe for the
-reply. A reply is OK followed by a marshalled result, if any, or else the text of a failure.
+A request is a parcel of `(job, arguments)`, with a pipe for the reply.
+A reply is OK followed by a marshalled result, if any, or else the text of a failure.
 """
 
 from typing import TypedDict
@@ -76,3 +76,7 @@ class Plan(TypedDict):
     shm_bytes: int
     cgroups: Cgroups
     guest_arguments: list[str]
+
+
+def has_requested_trees(plan: Plan) -> bool:
+    return any(tree["requested"] for tree in plan["trees"])
