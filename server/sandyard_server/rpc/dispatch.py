@@ -108,8 +108,9 @@ class Dispatcher:
                 failure = as_error(error, name)
                 call.code = failure.code
             finally:
+                # The reply leaves first.
                 for observe in self._observers:
-                    observe(call)
+                    asyncio.get_running_loop().call_soon(observe, call)
             return await context.abort(*as_status(failure))
 
         kinds = ("unary", "stream")

@@ -159,6 +159,8 @@ class Creator:
             self._by_request.pop((caller.tenant, request.request_id), None)
 
     async def _earlier(self, tenant: str, request_id: str, attempt: _Attempt) -> Sandbox | None:
+        if not self._roster.request_ids.note(request_id):
+            return None
         row = await self._store.read(lambda db: records.by_request(db, tenant, request_id))
         if row is None:
             return None

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import structlog
 from sqlite_utils import Database
@@ -15,6 +15,7 @@ from sandyard_server.enums import word
 from sandyard_server.sandboxes import records
 from sandyard_server.sandboxes.features import Live
 from sandyard_server.sandboxes.logs import Logs, event
+from sandyard_server.sandboxes.request_ids import RequestIds
 from sandyard_server.sandboxes.settings import Quota
 from sandyard_server.sandboxes.watchers import Watchers
 from sandyard_server.store import Store
@@ -63,6 +64,7 @@ class Entry(records.Row):
 class Roster:
     def __init__(self, store: Store, logs: Logs, max_count: int, quotas: Mapping[str, Quota]) -> None:
         self.watchers = Watchers()
+        self.request_ids = RequestIds()
         #: Told the old and the new record at every change.
         self.on_change: Callable[[Sandbox, Sandbox], None] = lambda *_: None
         self._store = store
@@ -73,6 +75,7 @@ class Roster:
         self._named: dict[tuple[str, str], Entry] = {}
 
     async def load(self) -> None:
+        await self._store.read(self.request_ids.load)
         for row in await self._store.read(records.load_undeleted):
             self._index(Entry(row.sandbox, row.request_id, row.fingerprint, row.active_at, row.warm))
 
@@ -115,7 +118,7 @@ class Roster:
         message = (
             message or sandbox.ending.message or f"generation {sandbox.generation} on {sandbox.provider}"
         )
-        row = replace(entry, sandbox=sandbox)
+        row = records.Row(sandbox, entry.request_id, entry.fingerprint, entry.active_at, entry.warm)
         fresh = entry.state == sandbox_pb2.SANDBOX_STATE_CREATING
         labels_changed = fresh or sandbox.spec.labels != entry.sandbox.spec.labels
 

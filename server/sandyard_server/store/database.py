@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sqlite_utils import Database, Migrations
 
@@ -90,8 +90,23 @@ class Store:
                 self._db.execute("PRAGMA synchronous=NORMAL")
 
     async def _submit(self, work: Callable[[], T]) -> T:
+        # A shielded `run_in_executor` chains three futures, which costs more than most statements do.
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T] = loop.create_future()
+
+        def settle(how: Callable[[Any], None], value: object) -> None:
+            if not outcome.cancelled():
+                how(value)
+
+        def run() -> None:
+            try:
+                loop.call_soon_threadsafe(settle, outcome.set_result, work())
+            except Exception as error:
+                loop.call_soon_threadsafe(settle, outcome.set_exception, error)
+
+        self._thread.submit(run)
         try:
-            return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work))
+            return await outcome
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):

@@ -104,7 +104,7 @@ class Storage:
             image = self._images.hold(origin.image, sandbox_id)
         except NotFound:
             raise BackingGone(f"image {origin.image}, which the files lie on, is gone") from None
-        below = [str(layer.relative_to(self._state)) for layer in image.layers]
+        below = [str(layer).removeprefix(f"{self._state}/") for layer in image.layers]
         # An overlay refuses a layer that it has already, and the upper of two equal ones hides the other.
         return [*origin.layers, FRAME, *dict.fromkeys(below)], image.config
 
