@@ -8,6 +8,7 @@ import shlex
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from sandyard import Client
 
 T = TypeVar("T")
 FILE = "/workspace/blob"
+GREET = ["echo", "hi"]
 
 _loop = uvloop.new_event_loop()
 threading.Thread(target=_loop.run_forever, daemon=True).start()
@@ -49,6 +51,11 @@ class Contender:
         """Returns how many bytes of output arrived."""
         raise NotImplementedError
 
+    def first_output(self, box: Any) -> float:
+        """Runs a small command, and returns the time of its output. The libraries give that at the end."""
+        assert self.run(box, GREET) in (2, 3)
+        return time.perf_counter()
+
     def upload(self, box: Any, data: bytes) -> None:
         raise NotImplementedError
 
@@ -69,6 +76,10 @@ class Sandyard(Contender):
     def run(self, box: Any, argv: list[str]) -> int:
         return sum(len(chunk.data) for chunk in box.spawn(argv))
 
+    def first_output(self, box: Any) -> float:
+        (moment,) = [time.perf_counter() for _ in box.spawn(GREET)]
+        return moment
+
     def upload(self, box: Any, data: bytes) -> None:
         box.write_file(FILE, data)
 
@@ -82,7 +93,10 @@ class Sandyard(Contender):
 class PlainDocker(Contender):
     def __init__(self, name: str, url: str, image: str, network: str) -> None:
         async def connect() -> aiodocker.Docker:
-            return aiodocker.Docker(url)
+            api = aiodocker.Docker(url)
+            # Otherwise the daemon compresses downloads, which takes it several times as long.
+            api.session.headers["Accept-Encoding"] = "identity"
+            return api
 
         self.name, self.image, self._network = name, image, network
         self.api = wait(connect())
@@ -97,15 +111,19 @@ class PlainDocker(Contender):
         return wait(self.api.containers.run(config))
 
     def run(self, box: Any, argv: list[str]) -> int:
-        async def execute() -> int:
-            size, command = 0, await box.exec(argv)
-            async with command.start() as stream:
-                while message := await stream.read_out():
-                    size += len(message.data)
-            assert (await command.inspect())["ExitCode"] in (0, None)
-            return size
+        return sum(size for _, size in wait(self._execute(box, argv)))
 
-        return wait(execute())
+    def first_output(self, box: Any) -> float:
+        return wait(self._execute(box, GREET))[0][0]
+
+    async def _execute(self, box: Any, argv: list[str]) -> list[tuple[float, int]]:
+        """Returns each piece's time and size."""
+        pieces, command = [], await box.exec(argv)
+        async with command.start() as stream:
+            while message := await stream.read_out():
+                pieces.append((time.perf_counter(), len(message.data)))
+        assert (await command.inspect())["ExitCode"] in (0, None)
+        return pieces
 
     def upload(self, box: Any, data: bytes) -> None:
         wait(box.put_archive("/workspace", tar_of({"blob": data})))

@@ -74,9 +74,9 @@ def _creates(report: Report, place: Arena, field: list[Contender]) -> None:
                 start = time.perf_counter()
                 box = contender.start()
                 ready = time.perf_counter()
-                assert contender.run(box, ["echo", "hi"]) in (2, 3)
+                output = contender.first_output(box)
                 if round_number:
-                    report.add(CREATE, contender.name, (time.perf_counter() - start) * 1000)
+                    report.add(CREATE, contender.name, (output - start) * 1000)
                     if contender.name in (ON_DOCKER, DOCKER):
                         report.add("create alone, ms", contender.name, (ready - start) * 1000)
                 contender.remove(box)
@@ -89,7 +89,7 @@ def _churn(report: Report, field: list[Contender]) -> None:
 
             def cycle(_: int, contender: Contender = contender) -> None:
                 box = contender.start()
-                assert contender.run(box, ["echo", "hi"]) == 3
+                assert contender.run(box, contenders.GREET) == 3
                 contender.remove(box)
 
             with ThreadPoolExecutor(16) as pool:

@@ -1,5 +1,6 @@
 """Reads and changes a sandbox's files, as a shell run by `user` would."""
 
+import io
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
@@ -20,8 +21,11 @@ class AsyncFiles(AsyncHandle):
     async def read_file(
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None
     ) -> bytes:
-        pieces = self.stream_file(path, offset=offset, length=length, user=user)
-        return b"".join([piece async for piece in pieces])
+        # Joining the pieces at the end would hold the file twice.
+        content = io.BytesIO()
+        async for piece in self.stream_file(path, offset=offset, length=length, user=user):
+            content.write(piece)
+        return content.getvalue()
 
     async def stream_file(
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None

@@ -1,6 +1,7 @@
 # Generated from ../_async/files.py by `make generate`. Do not edit.
 """Reads and changes a sandbox's files, as a shell run by `user` would."""
 
+import io
 from collections.abc import Generator
 from contextlib import closing
 from datetime import datetime
@@ -21,8 +22,11 @@ class Files(Handle):
     def read_file(
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None
     ) -> bytes:
-        pieces = self.stream_file(path, offset=offset, length=length, user=user)
-        return b"".join(list(pieces))
+        # Joining the pieces at the end would hold the file twice.
+        content = io.BytesIO()
+        for piece in self.stream_file(path, offset=offset, length=length, user=user):
+            content.write(piece)
+        return content.getvalue()
 
     def stream_file(
         self, path: RemotePath, *, offset: int = 0, length: int | None = None, user: User = None

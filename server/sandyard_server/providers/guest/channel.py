@@ -5,13 +5,16 @@ tear down, and a copy of every byte.
 """
 
 import asyncio
+import fcntl
 import socket
+import termios
 from typing import Self
 
 from sandyard.errors import GuestError, InvalidArgument
 from sandyard_server.providers.guest.dialers import Dialer
 from sandyard_server.providers.guest.failures import decode_error
 from sandyard_server.providers.guest.wire import (
+    CHUNK,
     HEADER,
     MAX_REPLY,
     MAX_REQUEST,
@@ -80,7 +83,7 @@ class Channel:
             self._at = 0
         except OSError:
             return
-        while (found := self.buffered()) is not None:
+        while (found := self._buffered()) is not None:
             if found[0] == Frame.ERROR:
                 raise decode_error(found[1])
             if found[0] != Frame.HEARTBEAT:
@@ -88,7 +91,7 @@ class Channel:
         if len(self._buffer) - self._at > _READ_AHEAD:
             raise nonsense("a reply before the request was complete")
 
-    def buffered(self, only: int | None = None) -> tuple[int, bytes] | None:
+    def _buffered(self, only: int | None = None) -> tuple[int, bytes] | None:
         """The next frame, if it has already been read and is of the kind asked for."""
         start = self._at + HEADER.size
         if start > len(self._buffer):
@@ -99,11 +102,26 @@ class Channel:
         self._at = start + size
         return kind, self._buffer[start : self._at]
 
+    def arrived(self, kind: int) -> bytes | None:
+        """The next frame's payload, if it is of this kind and takes no waiting."""
+        if self._at < len(self._buffer) or self.read_ahead != HEADER.size:
+            found = self._buffered(only=kind)
+            return found[1] if found else None
+        (unread,) = U32.unpack(fcntl.ioctl(self._socket, termios.FIONREAD, bytes(U32.size)))
+        if unread < HEADER.size:
+            return None
+        self._buffer, self._at = self._socket.recv(HEADER.size), 0
+        size, next_kind = HEADER.unpack(self._buffer)
+        if next_kind != kind or not 0 < size <= min(unread - HEADER.size, CHUNK):
+            return None
+        self._at = HEADER.size
+        return self._socket.recv(size)
+
     async def receive(self, *, patient: bool = True) -> tuple[int, bytes]:
         """The next frame that is neither a heartbeat nor an error. Heartbeats extend a patient wait."""
         deadline = self._loop.time() + self._patience
         while True:
-            kind, payload = self.buffered() or await self._read_frame(deadline)
+            kind, payload = self._buffered() or await self._read_frame(deadline)
             await self._take_turns(len(payload))
             if kind == Frame.ERROR:
                 raise decode_error(payload)

@@ -23,6 +23,8 @@ _STREAMS = (OUTPUT_STREAM_STDOUT, OUTPUT_STREAM_STDERR)
 _EXITED, _SIGNALLED, _FAILED, _LOST = range(1, 5)
 _CAUSES = {cause: cause for cause in ProcessResult.FailedToStart.Cause.values()}
 _LARGEST_OFFSET = 1 << 63
+#: Frames that have already arrived are joined up to this size, since each message has a cost of its own.
+_MESSAGE_BYTES = 4 * CHUNK
 
 
 def encode_attach(process_id: str, reading: Reading) -> bytes:
@@ -105,8 +107,10 @@ class Events:
             if not 0 < len(payload) <= CHUNK:
                 raise nonsense(f"{len(payload)} bytes of output in one frame")
             pieces = [payload]
-            while more := self._channel.buffered(only=kind):
-                pieces.append(more[1])
+            size = len(payload)
+            while size < _MESSAGE_BYTES and (more := self._channel.arrived(kind)):
+                pieces.append(more)
+                size += len(more)
             data = b"".join(pieces)
             output = event.output
             output.stream = _STREAMS[kind - Frame.STDOUT]
