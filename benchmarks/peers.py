@@ -139,6 +139,8 @@ def _bulk(report: Report, boxes: dict[Contender, Any]) -> None:
     }
 
     def sample(measure: str, contender: Contender) -> float:
+        if measure == UP:
+            contender.run(boxes[contender], ["rm", "-f", contenders.FILE])
         os.sync()
         start = time.perf_counter()
         assert measures[measure](contender, boxes[contender]), "bytes were missing"

@@ -27,7 +27,7 @@ def run(report: Report) -> None:
         empty = _settled_memory_mb()
         boxes = []
         for count in (100, 1000):
-            boxes += [yard.create(labels={"n": str(n)}).id for n in range(len(boxes), count)]
+            boxes += [yard.create(labels={"n": str(n), "all": "yes"}).id for n in range(len(boxes), count)]
             subject = f"{count:,} sandboxes"
             if count == 1000:
                 report.at_most(
@@ -68,12 +68,14 @@ def _ended_records(report: Report, server: Server) -> None:
             position = db.execute(
                 "INSERT INTO sandboxes VALUES (NULL, ?, 'default', ?, NULL, '', 0, ?, ?)", row
             ).lastrowid
-            db.execute("INSERT INTO sandbox_labels VALUES (?, 'n', ?)", (position, str(number % 1000)))
+            labels = [(position, "n", str(number % 1000)), (position, "all", "yes")]
+            db.executemany("INSERT INTO sandbox_labels VALUES (?, ?, ?)", labels)
     yard: Client = server.start().client()
     assert yard.count(states=["deleted"]) == 100_000
     for subject, request in {
         "live ones": ListSandboxesRequest(),
         "ended ones": ListSandboxesRequest(states=[SANDBOX_STATE_DELETED]),
+        "live ones with a label": ListSandboxesRequest(labels={"all": "yes"}),
         "ended ones with a label": ListSandboxesRequest(states=[SANDBOX_STATE_DELETED], labels={"n": "7"}),
     }.items():
         call = yard.rpc.sandboxes.ListSandboxes

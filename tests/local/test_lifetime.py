@@ -53,6 +53,36 @@ def test_a_killed_launcher_is_replaced_and_its_sandboxes_live_on(host, make):
     assert launcher_of(host.server) != first
 
 
+def test_the_launchers_helpers_can_be_killed(host, make):
+    def helpers():
+        launcher = launcher_of(host.server)
+        children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+        return [pid for pid in children if b"launcher.main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+    box = make()
+    # A launch that starts in a cgroup of version 2 has no spare.
+    count = 1 if "/sandyard-" in cgroup_2_of(box) else 2
+    for pid in wait_until(lambda: len(found := helpers()) == count and found):
+        os.kill(int(pid), signal.SIGKILL)
+    assert shell(make(), "echo new") == "new\n"
+    box.delete()
+    assert not traces(host.server, box.id)
+
+
+def cgroup_2_of(box):
+    return Path(f"/proc/{box.info.provider_ref}/cgroup").read_text().partition("0::")[2]
+
+
+def test_a_sandbox_runs_in_cgroups_of_version_2():
+    require_root()
+    # On a host that has both versions, the server is shown only the second.
+    hide_version_1 = 'umount --all --types cgroup; exec "$@"'
+    with Server(prefix=[require("unshare"), "--mount", "sh", "-c", hide_version_1, "sh"]) as server:
+        box = server.client().create()
+        assert cgroup_2_of(box).strip().endswith(f"/{box.id}.guest")
+        assert shell(box, "grep ^0:: /proc/self/cgroup") == f"0::/../{box.id}.workload\n"
+
+
 def test_an_end_is_noticed_at_once_also_after_a_restart(host, make):
     box = make()
     shell(box, "echo kept >/etc/mark")

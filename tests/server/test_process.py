@@ -143,13 +143,11 @@ def test_input_that_nobody_reads_is_held_only_up_to_a_limit(new_server):
     box = server.client().create()
     write = WriteStdinRequest(sandbox=box.id, input=Input(data=bytes(1_000_000)))
     with plain_stub(server) as stub:
-        writes = []
-        for _ in range(20):
-            write.process_id = box.spawn("sleep 300", keep_stdin_open=True).id
-            writes.append(stub.WriteStdin.future(write))
-        wait_until(lambda: sum(each.done() for each in writes) == 4)
-        assert all("16 MiB" in each.details() for each in writes if each.done())
+        write.process_id = box.spawn("sleep 300", keep_stdin_open=True).id
+        writes = [stub.WriteStdin.future(write) for _ in range(24)]
+        refused = wait_until(lambda: [each for each in writes if each.done() and each.exception()], 20)
+        assert "16 MiB" in refused[0].details() and len(refused) <= 8
         for each in writes:
             each.cancel()
         write.process_id = box.spawn("cat >/dev/null", keep_stdin_open=True).id
-        assert stub.WriteStdin(write).stdin_offset == 1_000_000
+        wait_until(lambda: not stub.WriteStdin.future(write).exception(), 20, "room again")

@@ -34,6 +34,21 @@ def test_pages_hold_each_match_once_newest_first(yard, create, mine):
     assert yard.count({**mine, "odd": "0"}, states=["running"]) == 2
 
 
+def test_deleted_records_are_paged_by_label_beside_live_ones(yard, create, mine):
+    boxes = [create(labels={**mine, "odd": str(number % 2)}) for number in range(6)]
+    for box in boxes[:4]:
+        box.delete()
+    request = ListSandboxesRequest(
+        labels={**mine, "odd": "1"}, states=["SANDBOX_STATE_DELETED", "SANDBOX_STATE_RUNNING"], page_size=2
+    )
+    pages = yard.rpc.pages(yard.rpc.sandboxes.ListSandboxes, request)
+    assert [[each.id for each in page.sandboxes] for page in pages] == [
+        [boxes[5].id, boxes[3].id],
+        [boxes[1].id],
+    ]
+    assert yard.count({**mine, "odd": "0"}, states=["deleted"]) == 2
+
+
 def test_a_page_of_large_records_fits_a_default_client(yard, create, mine):
     for _ in range(10):
         create(labels=mine, env={f"V{n}": "x" * 120_000 for n in range(4)})

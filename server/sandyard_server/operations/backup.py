@@ -84,7 +84,7 @@ class Backups:
         ids = {each.id for each in snapshots}
         copying = asyncio.ensure_future(asyncio.to_thread(self._copy_database, copy, ids))
         # A thread cannot be cancelled, and would make the copy again after its removal.
-        held.push_async_callback(asyncio.gather, copying, return_exceptions=True)
+        held.push_async_callback(lambda: asyncio.gather(copying, return_exceptions=True))
         workspaces = await asyncio.shield(copying)
         if (self._state / _AGENT_OBJECTS).exists():
             paths.append(_AGENT_OBJECTS)

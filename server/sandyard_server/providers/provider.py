@@ -156,9 +156,12 @@ class Provider(ABC):
     async def stats(self, sandbox: Sandbox) -> SandboxStats:
         raise Unsupported(f"provider {self.context.name} cannot measure a sandbox")
 
-    async def snapshot(self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str]) -> Sequence[str]:
+    async def snapshot(
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+    ) -> Sequence[str]:
         """Saves the whole file system, without mounts and `exclude`, and syncs it to disk.
 
+        One that is `for_fork` is deleted at once, and need be only as durable as the copies' own files.
         Returns the paths that it had to skip, each with the reason.
         """
         raise Unsupported(f"provider {self.context.name} cannot snapshot a file system")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from sandyard_server.checks import MIB
 
 _NOT_DELETED = [state for state in SandboxState.values() if state not in (0, SANDBOX_STATE_DELETED)]
 _COLUMNS = "record, request_id, fingerprint, active_at, tenant = ''"
+_HAS_LABEL = "EXISTS (SELECT 1 FROM sandbox_labels WHERE sandbox = position AND key = ? AND value = ?)"
 _PAGE_BYTES = 3 * MIB
 
 
@@ -76,37 +78,43 @@ def by_request(db: Database, tenant: str, request_id: str) -> Row | None:
     return _row(values) if values else None
 
 
-def _matching(tenant: str, labels: Mapping[str, str], states: Sequence[int]) -> tuple[str, list[object]]:
+def _matching(
+    tenant: str, labels: Mapping[str, str], states: Sequence[int], before: int | None = None
+) -> tuple[str, list[object]]:
+    """A query for the positions that match, as `found`."""
     states = sorted(set(states)) or _NOT_DELETED
-    condition = f"tenant = ? AND state IN ({', '.join('?' * len(states))})"
-    condition += " AND position IN (SELECT sandbox FROM sandbox_labels WHERE key = ? AND value = ?)" * len(
-        labels
-    )
-    return condition, [tenant, *states, *(part for label in labels.items() for part in label)]
+    values: list[object] = [1 << 62 if before is None else before, tenant, *states]
+    values += (part for label in labels.items() for part in label)
+    conditions = ["found < ?", "tenant = ?", f"state IN ({', '.join('?' * len(states))})"]
+    tests = [_HAS_LABEL] * len(labels)
+    source = "position AS found FROM sandboxes"
+    if labels and SANDBOX_STATE_DELETED in states:
+        # Deleted records can be very many, so a label's own index leads. Otherwise the states' does.
+        source = "sandbox AS found FROM sandbox_labels CROSS JOIN sandboxes ON position = sandbox"
+        tests[0] = "key = ? AND value = ?"
+    return f"SELECT {source} WHERE {' AND '.join(conditions + tests)}", values
 
 
 def count(db: Database, tenant: str, labels: Mapping[str, str], states: Sequence[int]) -> int:
-    condition, values = _matching(tenant, labels, states)
-    return int(db.conn.execute(f"SELECT count(*) FROM sandboxes WHERE {condition}", values).fetchone()[0])
+    query, values = _matching(tenant, labels, states)
+    return int(db.conn.execute(f"SELECT count(*) FROM ({query})", values).fetchone()[0])
 
 
 def page(
     db: Database, tenant: str, labels: Mapping[str, str], states: Sequence[int], before: int | None, size: int
 ) -> tuple[list[Sandbox], str]:
     """Returns the sandboxes, newest first, and the next page's token."""
-    condition, values = _matching(tenant, labels, states)
-    query = (
-        f"SELECT position FROM sandboxes WHERE {condition} AND position < ? ORDER BY position DESC LIMIT ?"
-    )
-    positions = db.conn.execute(query, [*values, 1 << 62 if before is None else before, size + 1]).fetchall()
+    matches, values = _matching(tenant, labels, states, before)
+    query = f"""SELECT position, record FROM sandboxes
+        WHERE position IN ({matches} ORDER BY found DESC LIMIT ?) ORDER BY position DESC"""
     sandboxes: list[Sandbox] = []
     room = _PAGE_BYTES
-    for position in positions:
-        (record,) = db.conn.execute("SELECT record FROM sandboxes WHERE position = ?", position).fetchone()
-        room -= len(record)
-        if len(sandboxes) == size or (sandboxes and room < 0):
-            return sandboxes, str(position[0] + 1)
-        sandboxes.append(Sandbox.FromString(record))
+    with closing(db.conn.execute(query, [*values, size + 1])) as rows:
+        for position, record in rows:
+            room -= len(record)
+            if len(sandboxes) == size or (sandboxes and room < 0):
+                return sandboxes, str(position + 1)
+            sandboxes.append(Sandbox.FromString(record))
     return sandboxes, ""
 
 

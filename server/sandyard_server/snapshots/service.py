@@ -20,7 +20,7 @@ from sandyard_server.snapshots.archives import Archives, seal, unsealed
 from sandyard_server.snapshots.keeper import Keeper
 from sandyard_server.snapshots.repeats import Repeats, check_same, fingerprint
 from sandyard_server.snapshots.settings import SnapshotSettings
-from sandyard_server.snapshots.tables import READY, Saved
+from sandyard_server.snapshots.tables import FORKING, READY, Saved
 from sandyard_server.store import Store
 from sandyard_server.tasks import Tasks
 from sandyard_server.workspace.tar import unpack
@@ -74,7 +74,8 @@ class Snapshots:
             else:
                 provider = self._sandboxes.providers[sandbox.provider]
                 skipped = [] if contents.has_own_workspace(spec) else [f"{WORKSPACE}: it is a mount"]
-                skipped += await provider.snapshot(sandbox, snapshot.id, await contents.left_out(live))
+                left_out = await contents.left_out(live)
+                skipped += await provider.snapshot(sandbox, snapshot.id, left_out, for_fork=state == FORKING)
                 snapshot.skipped.extend(skipped[: contents.MAX_REPORTED])
                 snapshot.skipped_count = len(skipped)
             if not live.unsaved_paths <= unsaved:

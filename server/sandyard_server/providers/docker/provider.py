@@ -195,7 +195,9 @@ class DockerProvider(Provider):
         stats.time.GetCurrentTime()
         return stats
 
-    async def snapshot(self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str]) -> Sequence[str]:
+    async def snapshot(
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+    ) -> Sequence[str]:
         findings = await self._find_out()
         skipped = await self._snapshots.take(await self._container(sandbox), snapshot_id, exclude)
         if findings.shares_files:

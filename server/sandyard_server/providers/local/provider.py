@@ -138,10 +138,13 @@ class LocalProvider(Provider):
         except OSError as error:
             raise ProviderError(f"the sandbox's cgroup cannot be read: {error.strerror}") from error
 
-    async def snapshot(self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str]) -> Sequence[str]:
+    async def snapshot(
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+    ) -> Sequence[str]:
+        durable = self._options.durable_root or not for_fork
         try:
             return await self._to_the_end(
-                snapshot_id, self._runtime.storage.save(sandbox.id, snapshot_id, exclude)
+                snapshot_id, self._runtime.storage.save(sandbox.id, snapshot_id, exclude, durable=durable)
             )
         except OSError as error:
             raise ResourceExhausted(f"the snapshot cannot be written: {error.strerror}") from error

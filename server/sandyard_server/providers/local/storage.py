@@ -116,7 +116,9 @@ class Storage:
         await self.release_seed(sandbox_id)
         await self._release(sandbox_id)
 
-    async def save(self, sandbox_id: str, snapshot_id: str, exclude: Sequence[str]) -> list[str]:
+    async def save(
+        self, sandbox_id: str, snapshot_id: str, exclude: Sequence[str], *, durable: bool
+    ) -> list[str]:
         """A snapshot exists once its origin file does, which is after everything else is on disk."""
         origin = await self.reopen(sandbox_id)
         layer, seed = f"{LAYERS}/{snapshot_id}", seed_path(snapshot_id)
@@ -129,8 +131,10 @@ class Storage:
             skipped = await self._launcher.save(
                 data_path(sandbox_id, origin), layer, seed, merged, [*exclude]
             )
-        await self._launcher.sync()
-        await asyncio.to_thread(_write_durably, self._state / SNAPSHOTS / snapshot_id, saved.text())
+        if durable:
+            await self._launcher.sync()
+        write = _write_durably if durable else Path.write_text
+        await asyncio.to_thread(write, self._state / SNAPSHOTS / snapshot_id, saved.text())
         return skipped
 
     @asynccontextmanager
