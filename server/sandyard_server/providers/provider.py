@@ -157,7 +157,7 @@ class Provider(ABC):
         raise Unsupported(f"provider {self.context.name} cannot measure a sandbox")
 
     async def snapshot(
-        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool = False
     ) -> Sequence[str]:
         """Saves the whole file system, without mounts and `exclude`, and syncs it to disk.
 

@@ -20,21 +20,17 @@ from sandyard_server.providers.docker.snapshots import Snapshots, sync_to_disk
 from sandyard_server.providers.docker.sockets import Sockets
 from sandyard_server.providers.docker.trial import Findings, Trial
 from sandyard_server.providers.docker.watcher import Watcher, ending_of
+from sandyard_server.providers.guest import GUEST_CAPABILITIES
 from sandyard_server.providers.provider import BackingGone, Launch, Placement, Provider, ProviderContext
 from sandyard_server.settings import parse_table
 
 #: What the provider offers where the trial finds no gap.
-_CAPABILITIES = [
+_CAPABILITIES = (
+    *GUEST_CAPABILITIES,
     pb.CAPABILITY_READ_ONLY_ROOT,
     pb.CAPABILITY_NO_NETWORK,
     pb.CAPABILITY_EGRESS_ALLOWLIST,
-    pb.CAPABILITY_PROCESS_TIMEOUT,
     pb.CAPABILITY_CLEANUP,
-    pb.CAPABILITY_OUTPUT_REDACTION,
-    pb.CAPABILITY_PTY,
-    pb.CAPABILITY_STDIN,
-    pb.CAPABILITY_SIGNALS,
-    pb.CAPABILITY_STREAMING,
     pb.CAPABILITY_MEMORY_LIMIT,
     pb.CAPABILITY_CPU_LIMIT,
     pb.CAPABILITY_PROCESS_LIMIT,
@@ -43,18 +39,12 @@ _CAPABILITIES = [
     pb.CAPABILITY_IMAGES,
     pb.CAPABILITY_STOP_START,
     pb.CAPABILITY_STATS,
-    pb.CAPABILITY_PORTS,
-    pb.CAPABILITY_BOUND_SECRETS,
-    pb.CAPABILITY_POSIX_FILES,
-    pb.CAPABILITY_FILE_WATCH,
-    pb.CAPABILITY_PATH_POLICY,
-    pb.CAPABILITY_WORKSPACE_SNAPSHOTS,
     pb.CAPABILITY_FILESYSTEM_SNAPSHOTS,
     pb.CAPABILITY_HOST_MOUNTS,
     pb.CAPABILITY_VOLUMES,
     pb.CAPABILITY_DOCKER_ENGINE,
     pb.CAPABILITY_OUT_OF_MEMORY_REPORT,
-]
+)
 _PING_TIMEOUT = 10.0
 _ENGINE_TRIAL_TIMEOUT = 90.0
 
@@ -196,7 +186,7 @@ class DockerProvider(Provider):
         return stats
 
     async def snapshot(
-        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool = False
     ) -> Sequence[str]:
         findings = await self._find_out()
         skipped = await self._snapshots.take(await self._container(sandbox), snapshot_id, exclude)

@@ -10,6 +10,7 @@ from sandyard.v1 import provider_pb2 as pb
 from sandyard.v1.sandbox_pb2 import Ending, Sandbox, SandboxSpec, SandboxStats
 from sandyard_server.images import reference
 from sandyard_server.providers.connection import Connection
+from sandyard_server.providers.guest import GUEST_CAPABILITIES
 from sandyard_server.providers.kubernetes import canary, interior, states
 from sandyard_server.providers.kubernetes.api import Api, Json
 from sandyard_server.providers.kubernetes.fixtures import Fixtures
@@ -21,11 +22,20 @@ from sandyard_server.providers.provider import BackingGone, Launch, Placement, P
 from sandyard_server.settings import parse_table
 
 #: What the provider offers where the canary finds no gap.
-_CAPABILITIES = """
-    NO_NETWORK EGRESS_ALLOWLIST BOUND_SECRETS PORTS READ_ONLY_ROOT MEMORY_LIMIT CPU_LIMIT OUT_OF_MEMORY_REPORT
-    IMAGES STOP_START CLEANUP STATS WORKSPACE_SNAPSHOTS PROCESS_TIMEOUT PTY STDIN SIGNALS STREAMING
-    MULTIPLE_USERS POSIX_FILES FILE_WATCH PATH_POLICY
-"""
+_CAPABILITIES = (
+    *GUEST_CAPABILITIES,
+    pb.CAPABILITY_NO_NETWORK,
+    pb.CAPABILITY_EGRESS_ALLOWLIST,
+    pb.CAPABILITY_READ_ONLY_ROOT,
+    pb.CAPABILITY_MEMORY_LIMIT,
+    pb.CAPABILITY_CPU_LIMIT,
+    pb.CAPABILITY_OUT_OF_MEMORY_REPORT,
+    pb.CAPABILITY_IMAGES,
+    pb.CAPABILITY_STOP_START,
+    pb.CAPABILITY_CLEANUP,
+    pb.CAPABILITY_STATS,
+    pb.CAPABILITY_MULTIPLE_USERS,
+)
 
 
 class KubernetesProvider(Provider):
@@ -70,8 +80,7 @@ class KubernetesProvider(Provider):
             info.problem = error.message
             return info
         info.healthy = True
-        offered = (pb.Capability.Value(f"CAPABILITY_{name}") for name in _CAPABILITIES.split())
-        info.capabilities.extend(each for each in offered if each not in self._gaps)
+        info.capabilities.extend(each for each in _CAPABILITIES if each not in self._gaps)
         info.gaps.extend(pb.ProviderInfo.Gap(capability=key, advice=text) for key, text in self._gaps.items())
         if self._options.trusted_network:
             info.waived.extend(each for each in canary.NETWORK if each in self._gaps)

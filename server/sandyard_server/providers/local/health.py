@@ -8,29 +8,19 @@ from pathlib import Path
 from sandyard.errors import SandyardError
 from sandyard.v1 import provider_pb2 as pb
 from sandyard.v1.provider_pb2 import ProviderInfo
+from sandyard_server.providers.guest import GUEST_CAPABILITIES
 from sandyard_server.providers.local.cgroups import Cgroups
 from sandyard_server.providers.local.disks import disk_problem
 from sandyard_server.providers.local.identity import Identity
 
 _ALWAYS = (
+    *GUEST_CAPABILITIES,
     pb.CAPABILITY_READ_ONLY_ROOT,
     pb.CAPABILITY_NO_NETWORK,
     pb.CAPABILITY_EGRESS_ALLOWLIST,
-    pb.CAPABILITY_PROCESS_TIMEOUT,
     pb.CAPABILITY_CLEANUP,
-    pb.CAPABILITY_OUTPUT_REDACTION,
-    pb.CAPABILITY_PTY,
-    pb.CAPABILITY_STDIN,
-    pb.CAPABILITY_SIGNALS,
-    pb.CAPABILITY_STREAMING,
     pb.CAPABILITY_IMAGES,
     pb.CAPABILITY_STOP_START,
-    pb.CAPABILITY_PORTS,
-    pb.CAPABILITY_BOUND_SECRETS,
-    pb.CAPABILITY_POSIX_FILES,
-    pb.CAPABILITY_FILE_WATCH,
-    pb.CAPABILITY_PATH_POLICY,
-    pb.CAPABILITY_WORKSPACE_SNAPSHOTS,
     pb.CAPABILITY_FILESYSTEM_SNAPSHOTS,
     pb.CAPABILITY_HOST_MOUNTS,
 )

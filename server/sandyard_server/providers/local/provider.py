@@ -139,7 +139,7 @@ class LocalProvider(Provider):
             raise ProviderError(f"the sandbox's cgroup cannot be read: {error.strerror}") from error
 
     async def snapshot(
-        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool
+        self, sandbox: Sandbox, snapshot_id: str, exclude: Sequence[str], *, for_fork: bool = False
     ) -> Sequence[str]:
         durable = self._options.durable_root or not for_fork
         try:

@@ -1,0 +1,17 @@
+"""What every provider that runs the guest can offer."""
+
+from sandyard.v1 import provider_pb2 as pb
+
+GUEST_CAPABILITIES = (
+    pb.CAPABILITY_PROCESS_TIMEOUT,
+    pb.CAPABILITY_PTY,
+    pb.CAPABILITY_STDIN,
+    pb.CAPABILITY_SIGNALS,
+    pb.CAPABILITY_STREAMING,
+    pb.CAPABILITY_PORTS,
+    pb.CAPABILITY_BOUND_SECRETS,
+    pb.CAPABILITY_POSIX_FILES,
+    pb.CAPABILITY_FILE_WATCH,
+    pb.CAPABILITY_PATH_POLICY,
+    pb.CAPABILITY_WORKSPACE_SNAPSHOTS,
+)
