@@ -69,13 +69,18 @@ def top(
         from rich.live import Live
         from rich.text import Text
 
-        with Live(Text(_table(_usage({}, before)), no_wrap=True), screen=True, auto_refresh=False) as live:
+        live = Live(Text(_table(_usage({}, before)), no_wrap=True), screen=True, auto_refresh=False)
+        # In a `with` block, Ctrl-C during the first frame would leave the terminal on its other screen.
+        try:
+            live.start()
             while True:
                 live.refresh()
                 time.sleep(interval)
                 now = _sample(yard, labels)
                 live.update(Text(_table(_usage(before, now)), no_wrap=True))
                 before = now
+        finally:
+            live.stop()
 
 
 def _sample(yard: "Client", labels: dict[str, str]) -> "Sample":
