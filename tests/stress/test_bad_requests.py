@@ -186,15 +186,19 @@ def subjects():
 @pytest.mark.parametrize("name", METHODS)
 def test_no_request_gives_an_internal_error_or_hangs(subjects, name):
     method, rng = METHODS[name], random.Random(name)
-    faults = []
+    faults, sent = [], set()
     with grpc.insecure_channel(subjects.server.address) as channel:
         for _ in range(ROUNDS):
             names = subjects.names(method)
             count = rng.randrange(4) if method.client_streaming else 1
             requests = [fill(request_class(method)(), names, rng) for _ in range(count)]
+            # A request with few fields has few forms.
+            if (form := str(requests)) in sent:
+                continue
+            sent.add(form)
             code, text, _ = call(channel, method, requests, most_replies=3)
             timed_out = code == "DEADLINE_EXCEEDED" and text == "Deadline Exceeded"
             if timed_out or code in ("INTERNAL", "UNKNOWN", "UNIMPLEMENTED"):
-                faults.append((code, text, str(requests)[:1500]))
+                faults.append((code, text, form[:1500]))
     subjects.box = None if subjects.yard.count() > 20 else subjects.box
     assert not faults, subjects.server.log[-3000:]
